@@ -1,0 +1,26 @@
+"""Burnish: give it a PyTorch model and get back a faster one, with proof."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from burnish.core.errors import BurnishError
+
+if TYPE_CHECKING:
+    from burnish.compiler.optimize import optimize
+    from burnish.report.explanation import explain
+
+__version__ = "0.1.0"
+__all__ = ["BurnishError", "explain", "optimize"]
+
+# Loaded on first use, so that `burnish --help` does not wait for PyTorch.
+_HOMES = {"optimize": "burnish.compiler.optimize", "explain": "burnish.report.explanation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

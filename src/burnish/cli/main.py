@@ -1,0 +1,135 @@
+"""The commands. Each imports its work when it runs, so that `--help` is instant."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from burnish import BurnishError, __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Budget = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="Time for tuning; baselines and checks come on top.")
+]
+AllowTf32 = Annotated[bool, typer.Option("--allow-tf32", help="Let float32 products use TF32, on every side.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else on standard output.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"burnish {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Make a PyTorch model faster, with proof that it is right and beats torch.compile."""
+
+
+@app.command()
+def optimize(
+    target: Annotated[Path, typer.Argument(help="A Python file with `Model` and `get_inputs`, as in KernelBench.")],
+    device: Device = "auto",
+    budget: Budget = 60,
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
+    allow_tf32: AllowTf32 = False,
+    as_json: Json = False,
+) -> None:
+    """Optimize one model and report on it. Ctrl-C ends the tuning and keeps what was found."""
+    with _stdout_kept_clean(), _time_limit(timeout):
+        from rich.console import Console
+
+        from burnish.batch.many import to_json
+        from burnish.batch.single import optimize_file
+
+        explanation = optimize_file(target, device, budget, allow_tf32, progress=True)
+    if as_json:
+        print(to_json(explanation.to_dict(), indent=2))
+    elif sys.stdout.isatty():
+        Console().print(explanation)
+    else:
+        print(explanation)
+
+
+@app.command()
+def bench(
+    paths: Annotated[list[Path], typer.Argument(help="Problem files, or folders of them.")],
+    out: Annotated[Path, typer.Option(help="Gets one line of JSON a problem. Problems that it has are skipped.")],
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Take every Nth problem, from the Ith on.")] = "1/1",
+    jobs: Annotated[int, typer.Option(min=1, help="Problems in progress at once. They take turns on the device.")] = 1,
+    device: Device = "auto",
+    budget: Budget = 60,
+    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The most that one problem may take.")] = 900,
+    allow_tf32: AllowTf32 = False,
+    as_json: Json = False,
+) -> None:
+    """Optimize many models. A failure is a row, and the same command resumes."""
+    with _stdout_kept_clean():
+        from burnish.batch import many
+
+        totals = many.totals(many.bench(paths, out, shard, many.Settings(device, budget, allow_tf32, timeout, jobs)))
+    text = "{problems} problems: {improved} improved, {kept-baseline} kept their baseline, {failed} failed. "
+    text += "Geomean {geomean:.2f}x, median {median:.2f}x."
+    print(many.to_json(totals, indent=2) if as_json else text.format_map(totals))
+
+
+@app.command()
+def doctor(device: Device = "auto", as_json: Json = False) -> None:
+    """Say what this machine can do, and what it lacks."""
+    with _stdout_kept_clean():
+        from burnish.batch.many import to_json
+        from burnish.report.doctor import describe, examine
+
+        findings = examine(device)
+    print(to_json(findings, indent=2) if as_json else describe(findings))
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Whatever models, compilers and their subprocesses print goes to standard error."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """Ends the process, since a call that hangs in native code cannot be interrupted."""
+
+    def give_up() -> None:
+        print(
+            f"burnish: Not done after {seconds:g} s. Raise --timeout, or lower --budget.", file=sys.stderr, flush=True
+        )
+        os._exit(2)
+
+    timer = threading.Timer(seconds or 0, give_up)
+    if seconds is not None:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def main() -> None:
+    try:
+        app(prog_name="burnish")
+    except BurnishError as error:
+        print(f"burnish: {error}", file=sys.stderr)
+        sys.exit(2)

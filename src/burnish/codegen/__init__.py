@@ -1,0 +1,1 @@
+"""From a region of a graph to kernel source, and from source to binaries."""

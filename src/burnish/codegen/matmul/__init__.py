@@ -1,0 +1,1 @@
+"""The matmul template: one or two matrix products with any pointwise epilogue."""

@@ -1,0 +1,87 @@
+"""Which nodes of a graph the template can compute in one kernel."""
+
+from collections.abc import Container, Sequence
+
+import torch
+from torch.fx import Node
+
+from burnish.codegen.matmul.frame import group_dims
+from burnish.codegen.pointwise import is_pointwise
+from burnish.core.graphs import Product, is_convex, is_reshape, outputs_of, shape, value
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+aten = torch.ops.aten
+_REDUCTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.mean, aten.sum, aten.var, aten.var_mean)
+
+
+def with_epilogue(products: Sequence[Product], taken: Container[Node] = ()) -> list[Node]:
+    """The products and the pointwise work that follows them, as a convex region in graph order."""
+    frame = products[0].sizes[:3]
+    nodes = sorted(product.node for product in products)
+    frontier = {user for node in nodes for user in node.users}
+    while frontier:
+        node = min(frontier)
+        frontier.remove(node)
+        if node not in taken and _fits(node, frame, nodes) and is_convex([*nodes, node]):
+            nodes = sorted([*nodes, node])
+            frontier.update(node.users)
+    return _trimmed(nodes)
+
+
+def partner(product: Product, others: Sequence[Product], taken: Container[Node] = ()) -> Product | None:
+    """A product of the same size that shares this one's left operand and meets it in a pointwise op, as in SwiGLU."""
+    for other in others:
+        if other is product or other.sizes != product.sizes or other.left is not product.left:
+            continue
+        if value(other.right).stride() == value(product.right).stride() and is_convex([product.node, other.node]):
+            nodes = with_epilogue([product, other], taken)
+            if _reached(product.node, nodes) & _reached(other.node, nodes):
+                return other
+    return None
+
+
+def _fits(node: Node, frame: Sequence[int], nodes: Sequence[Node]) -> bool:
+    if not is_pointwise(node) or group_dims(shape(node), frame) is None:
+        return False
+    # An operand from inside is a tile in registers, so broadcasting may add leading 1s to it and nothing else.
+    inside = [shape(source) for source in node.all_input_nodes if source in nodes]
+    return is_reshape(node) or all(shape(node)[len(shape(node)) - len(each) :] == each for each in inside)
+
+
+def _trimmed(nodes: list[Node]) -> list[Node]:
+    """Without the last nodes that are better left outside.
+
+    A reshape is free there. So is an op that Inductor fuses into its readers, such as the square before a
+    normalization's mean, and inside it would add to the bytes stored.
+    """
+    for node in reversed(nodes):
+        rest = [each for each in nodes if each is not node]
+        if Product.of(node) or not set(rest).isdisjoint(node.users):
+            continue
+        if is_reshape(node) or (_fuses_into_readers(node) and _stored_bytes(rest) < _stored_bytes(nodes)):
+            nodes = rest
+    return nodes
+
+
+def _fuses_into_readers(node: Node) -> bool:
+    return all(
+        _fuses_into_readers(user) if is_reshape(user) else is_pointwise(user) or is_reduction(user)
+        for user in node.users
+    )
+
+
+def is_reduction(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS and not is_pointwise(node)
+
+
+def _stored_bytes(nodes: Sequence[Node]) -> int:
+    return sum(value(node).nbytes for node in outputs_of(nodes))
+
+
+def _reached(start: Node, nodes: Sequence[Node]) -> set[Node]:
+    reached = {start}
+    for node in nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return reached

@@ -1,0 +1,71 @@
+"""The settings of one matmul kernel, and the resources that follow from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from burnish.codegen.matmul.spec import Matmul
+
+BARRIER_BYTES = 1024  # shared memory left for barriers, and for aligning swizzled tiles
+SWIZZLE_BYTES = 128  # the widest row that the tensor copy engine writes free of bank conflicts
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    form: Literal["tiled", "persistent"]
+    """`tiled` is portable Triton with one program a tile. `persistent` is warp-specialized Gluon, for Hopper."""
+    block_m: int
+    block_n: int
+    """Of each product, where there are two."""
+    block_k: int
+    warps: int
+    stages: int
+    splits: int = 1
+    """Programs that share a tile's K. A second kernel adds their sums, in a fixed order."""
+    tma: bool = False
+    swap: bool = False
+    """Compute the transposed product, so that a few rows become the tensor core's narrow dimension."""
+    stream: bool = False
+    """Split the float32 left operand in registers, not in a pass before: for one that is read only once."""
+    overlap: bool = False
+    """Launch each later kernel while the one before it still runs (programmatic dependent launch)."""
+
+    def __str__(self) -> str:
+        flags = [name for name in ("tma", "swap", "stream", "overlap") if getattr(self, name)]
+        if self.splits > 1:
+            flags.append(f"split-k{self.splits}")
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return " ".join([self.form, tile, f"w{self.warps}", f"s{self.stages}", *flags])
+
+    def oriented(self, matmul: Matmul) -> Matmul:
+        """The product that the kernel computes. The other methods take this one."""
+        return matmul.transposed() if self.swap else matmul
+
+    def tiles(self, matmul: Matmul) -> int:
+        return matmul.batch * cdiv(matmul.m, self.block_m) * cdiv(matmul.n, self.block_n)
+
+    def steps(self, matmul: Matmul) -> int:
+        """Turns of one program's K loop."""
+        return cdiv(cdiv(matmul.k, self.block_k), self.splits)
+
+    def stage_bytes(self, matmul: Matmul) -> int:
+        """What one turn loads."""
+        left_bytes = 4 if self.stream else 2 * matmul.planes
+        row_bytes = (
+            len(matmul.lefts) * self.block_m * left_bytes + len(matmul.rights) * self.block_n * 2 * matmul.planes
+        )
+        return self.block_k * row_bytes
+
+    def store_cols(self, matmul: Matmul) -> int:
+        """The persistent kernel runs its epilogue in strips this wide, so that little is live besides the sums."""
+        return min(self.block_n, SWIZZLE_BYTES // max(2, *(side.spec.dtype.itemsize for side in matmul.stores)))
+
+    def store_bytes(self, matmul: Matmul) -> int:
+        """One strip of every output."""
+        return self.block_m * self.store_cols(matmul) * sum(side.spec.dtype.itemsize for side in matmul.stores)
+
+    def spare_bytes(self, matmul: Matmul, shared_bytes: int) -> int:
+        return shared_bytes - BARRIER_BYTES - self.stages * self.stage_bytes(matmul)

@@ -1,0 +1,1 @@
+"""The way of a model: capture, rewrite, partition, tune, stitch, confirm."""

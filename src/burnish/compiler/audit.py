@@ -1,0 +1,60 @@
+"""Checks a plan's winners strictly, on the activations that the user's own inputs produce."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from burnish.compiler.capture import CapturedGraph
+from burnish.compiler.regions import Region
+from burnish.compiler.stitch import replace, rounds
+from burnish.core import torch_api
+from burnish.core.errors import summarize
+from burnish.core.nouns import Candidate, Plan
+from burnish.core.tensors import TensorSpec
+from burnish.judge.checks import Trial
+
+
+def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: bool) -> Mapping[str, str]:
+    """The fault of each winner that fails anywhere in the model, by its problem's key."""
+    faults: dict[str, str] = {}
+    for captured in graphs:
+        module = torch_api.copy_module(captured.module)
+        for placed in rounds(module.graph, plan, tf32):
+            if placed:
+                _Auditor(module, placed, faults).run(*captured.inputs)
+            for region, winner in placed:
+                replace(region, winner)
+    return faults
+
+
+class _Auditor(torch.fx.Interpreter):
+    """Runs a graph op by op, and checks each region once its inputs are there. Activations are not kept."""
+
+    def __init__(
+        self, module: torch.fx.GraphModule, placed: Sequence[tuple[Region, Candidate]], faults: dict[str, str]
+    ) -> None:
+        super().__init__(module)
+        self._faults = faults
+        self._ends = {region.nodes[-1]: (region, winner) for region, winner in placed}
+        self._owners = {node: region for region, _ in placed for node in region.nodes}
+        self._seen: dict[torch.fx.Node, dict[torch.fx.Node, torch.Tensor]] = {}
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        if region := self._owners.get(node):
+            seen = self._seen.setdefault(region.nodes[-1], {})
+            seen |= {source: self.env[source] for source in node.all_input_nodes if source in region.inputs}
+        if node in self._ends:
+            self._check(*self._ends[node], self._seen.pop(node))
+        return super().run_node(node)
+
+    def _check(self, region: Region, winner: Candidate, seen: Mapping[torch.fx.Node, torch.Tensor]) -> None:
+        problem = region.problem
+        pairs = zip((seen[node] for node in region.inputs), problem.inputs, strict=True)
+        inputs = [tensor if TensorSpec.of(tensor) == spec else spec.holding(tensor) for tensor, spec in pairs]
+        try:
+            fault = Trial(problem, inputs).check(winner.load(), exact_layout=winner.kind == "kernel").fault
+        except Exception as error:
+            fault = f"it raised {summarize(error)}"
+        if fault:
+            self._faults.setdefault(problem.key, f"on the model's activations, {fault}")

@@ -1,0 +1,58 @@
+"""The ATen graphs that a model's call runs, with their real inputs. No code is generated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from burnish.compiler.dropin import compile_forward, dropin
+from burnish.core import torch_api
+from burnish.judge.lease import Lease
+from burnish.judge.workload import Workload
+
+
+@dataclass
+class CapturedGraph:
+    module: GraphModule
+    inputs: list[Any]
+    """Of its first run."""
+    runs: int = 0
+    """In one call of the model."""
+
+
+@dataclass
+class Capture:
+    graphs: list[CapturedGraph] = field(default_factory=list)
+    breaks: list[str] = field(default_factory=list)
+
+
+def capture(workload: Workload, lease: Lease) -> Capture:
+    graphs: dict[int, CapturedGraph] = {}
+    breaks: list[str] = []
+
+    def record(module: GraphModule, inputs: list[Any]) -> None:
+        graphs.setdefault(id(module), CapturedGraph(module, inputs)).runs += 1
+
+    lowered: list[Callable[..., Any]] = []
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        breaks.extend(filter(None, [torch_api.break_after(module)]))
+        index = len(lowered)
+        lowered.append(torch_api.lower_only(module, inputs, record))
+
+        def run(*args: Any) -> Any:
+            with lease.hold():
+                return lowered[index](*args)
+
+        return run
+
+    try:
+        with torch_api.graph_breaks() as unplaced:
+            workload.run(dropin(workload.model, compile_forward(workload.model, backend, dynamic=False)))
+        breaks += [reason for reason in unplaced if not any(placed.startswith(reason) for placed in breaks)]
+        return Capture(list(graphs.values()), list(dict.fromkeys(breaks)))
+    finally:
+        workload.reset()
+        lowered.clear()  # Dynamo's cache keeps the backend alive, and with it whatever these hold
+        graphs.clear()

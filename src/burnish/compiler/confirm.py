@@ -1,0 +1,154 @@
+"""The last word: the whole model, checked and timed against the baselines on the user's inputs."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from burnish.compiler.dropin import dropin
+from burnish.compiler.kernel_ops import recording_calls
+from burnish.compiler.planning import Entry, Planner
+from burnish.compiler.variants import Variant
+from burnish.core.nouns import Plan, Speedup
+from burnish.core.progress import Progress
+from burnish.judge.lease import Lease
+from burnish.judge.timing import is_gain, keep_busy, speedup
+from burnish.judge.tolerance import Comparison
+from burnish.judge.workload import Model, Workload
+
+_RACE_S = 0.5
+_MOST_ATTEMPTS = 3
+
+
+@dataclass
+class Side:
+    """A variant, and what is known about it."""
+
+    variant: Variant
+    twin: Variant
+    """The variant whose values are checked: another one if the model draws random numbers."""
+    fault: str | None = None
+    comparison: Comparison | None = None
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.times)
+
+
+class Contest:
+    """`baseline` and `winner` are confirmed at every moment, so an interrupt leaves the best result so far."""
+
+    def __init__(self, workload: Workload, lease: Lease, progress: Progress) -> None:
+        self._workload, self._lease, self._progress = workload, lease, progress
+        eager = Variant(workload.model, None)
+        self.baseline = Side(eager, eager)
+        self.baselines = [self.baseline]
+        self.challengers: list[Side] = []
+        self.winner: Side | None = None
+        self.speedup: Speedup | None = None
+        self.caveat: str | None = None
+        self.kernel_share = 0.0
+
+    def compile_baselines(self) -> None:
+        self.baselines += self._compile(Plan())
+
+    def confirm(self, planner: Planner) -> None:
+        """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""
+        for _ in range(_MOST_ATTEMPTS):
+            self.challengers = self._compile(planner.plan) if planner.plan.winners else []
+            self._progress("checking and timing the whole model")
+            with self._lease.hold():
+                loss = self._decide()
+            if loss is None or not self.challengers:
+                return
+            used = [entry for key, entry in planner.entries.items() if key in planner.plan.winners]
+            for entry in _doubtful_half(used, wrong=all(side.fault for side in self.challengers)):
+                entry.dropped = loss
+            for side in self.challengers:
+                side.variant.release()
+            if not planner.plan.winners:
+                return
+        for key in planner.plan.winners:
+            planner.entries[key].dropped = loss or ""
+
+    def release_losers(self) -> None:
+        kept = (self.winner or self.baseline).variant
+        for variant in {variant for side in self.baselines + self.challengers for variant in (side.variant, side.twin)}:
+            if variant is not kept:
+                variant.release()
+
+    def _compile(self, plan: Plan) -> list[Side]:
+        sides: list[Side] = []
+        twin = Variant(self._workload.model, plan, eager_random=True) if self._workload.is_random else None
+        twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
+        for cuda_graphs in (False, True) if self._workload.device.type == "cuda" else (False,):
+            variant = Variant(self._workload.model, plan, cuda_graphs)
+            self._progress(f"compiling {variant.name}")
+            fault = twin_fault or (sides[0].fault if sides else None) or variant.warm_up(self._workload, self._lease)
+            sides.append(Side(variant, twin or variant, fault))
+        return sides
+
+    def _model(self, variant: Variant) -> Model:
+        return dropin(self._workload.model, variant.forward)
+
+    def _decide(self) -> str | None:
+        """Returns why the challengers lost, if they did."""
+        everyone = self.baselines + self.challengers
+        unchecked = [side for side in everyone[1:] if not side.fault and not side.comparison]
+        if unchecked:
+            checked = self._workload.check({side.variant.name: self._model(side.twin) for side in unchecked})
+            self.caveat = checked.caveat
+            for side in unchecked:
+                side.comparison = checked.comparisons[side.variant.name]
+                side.fault = side.comparison.fault
+        running = [side for side in everyone if not side.fault]
+        times = self._workload.race({side.variant.name: self._model(side.variant) for side in running}, _RACE_S)
+        for side in running:
+            side.times = times[side.variant.name]
+
+        baselines = [side for side in self.baselines if not side.fault]
+        self.baseline = min(baselines, key=lambda side: side.ms)
+        best = min((side for side in self.challengers if not side.fault), key=lambda side: side.ms, default=None)
+        if best is None:
+            return f"the whole model failed with it: {self.challengers[0].fault}" if self.challengers else None
+        found = speedup(self.baseline.times, best.times)
+        if not all(is_gain(speedup(side.times, best.times)) for side in baselines):
+            return f"the whole model ran at {found.ratio:.2f}x ({found.low:.2f} to {found.high:.2f}), no clear gain"
+        self.kernel_share = self._measure_kernel_share()
+        self.winner, self.speedup = best, found
+        return None
+
+    def _measure_kernel_share(self) -> float:
+        """Of the GPU's time in one call. The GPU waits until all is launched, so that gaps count for neither side."""
+        if self._workload.device.type != "cuda":
+            return 0.0
+        model, lead_s = self._model(self.challengers[0].variant), 0.0
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(2):
+            self._workload.reset()
+            launching = time.perf_counter()
+            keep_busy(lead_s)
+            with recording_calls() as spans:
+                start.record()
+                self._workload.run(model)
+                end.record()
+            lead_s = 2 * (time.perf_counter() - launching)
+            end.synchronize()
+        return float(sum(span[0].elapsed_time(span[1]) for span in spans if span) / start.elapsed_time(end))
+
+
+def _doubtful_half(entries: Sequence[Entry], wrong: bool) -> Sequence[Entry]:
+    """After a fault, those with the most error beside eager's. After a loss, those that saved the least."""
+
+    def excess_error(entry: Entry) -> float:
+        assert entry.outcome.winner
+        verdict = entry.outcome.verdicts[entry.outcome.winner.name]
+        return (verdict.error or 0) / (verdict.eager_error or 1e-30)
+
+    ranked = (
+        sorted(entries, key=excess_error, reverse=True) if wrong else sorted(entries, key=lambda each: each.saved_ms)
+    )
+    return ranked[: (len(ranked) + 1) // 2]

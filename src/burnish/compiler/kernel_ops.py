@@ -1,0 +1,69 @@
+"""Winning kernels as custom ops, which Inductor calls without looking inside."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from burnish.core.nouns import Candidate, Problem
+from burnish.core.tensors import ALIGNMENT_BYTES, TensorSpec
+
+Span = tuple[torch.cuda.Event, torch.cuda.Event]
+
+_library = torch.library.Library("burnish", "FRAGMENT")
+_ops: dict[str, Any] = {}
+_spans: list[Span | None] | None = None
+
+
+def kernel_op(problem: Problem, kernel: Candidate) -> Any:
+    """Its name follows from its content, so code in Inductor's cache finds it again in another process."""
+    name = f"region_{problem.key}_{kernel.key}"
+    if name in _ops:
+        return _ops[name]
+    forward = kernel.load()
+
+    def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        placed = [_placed(tensor, spec) for tensor, spec in zip(inputs, problem.inputs, strict=True)]
+        if _spans is None:
+            return list(forward(*placed))
+        with _span(_spans, inputs[0].is_cuda):
+            return list(forward(*placed))
+
+    def fake(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [inputs[0].new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype) for spec in problem.outputs]
+
+    parameters = ", ".join(f"Tensor in{index}" for index in range(len(problem.inputs)))
+    _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"burnish::{name}", fake, lib=_library)
+    _ops[name] = getattr(torch.ops.burnish, name).default
+    return _ops[name]
+
+
+@contextmanager
+def recording_calls() -> Iterator[list[Span | None]]:
+    """Inside, each kernel's call adds an entry to the list: on a GPU, the events before and after it."""
+    global _spans
+    _spans = []
+    try:
+        yield _spans
+    finally:
+        _spans = None
+
+
+@contextmanager
+def _span(spans: list[Span | None], on_gpu: bool) -> Iterator[None]:
+    span = (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) if on_gpu else None
+    spans.append(span)
+    if span:
+        span[0].record()
+    yield
+    if span:
+        span[1].record()
+
+
+def _placed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """A kernel has strides and alignment built in. Inductor keeps strides, but a weight may move to any address."""
+    aligned = spec.misalignment or not tensor.data_ptr() % ALIGNMENT_BYTES
+    return tensor if aligned and (tensor.stride() == spec.strides or spec.describes(tensor)) else spec.holding(tensor)

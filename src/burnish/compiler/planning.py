@@ -1,0 +1,130 @@
+"""From captured graphs to a plan: rewrites first, then kernels for what the rewritten graphs hold."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch.fx import Graph
+
+from burnish.compiler.capture import CapturedGraph
+from burnish.compiler.partition import Site, partition
+from burnish.compiler.regions import Region
+from burnish.compiler.rules import find_rewrites
+from burnish.compiler.stitch import REWRITE_ROUNDS, stitch
+from burnish.core import torch_api
+from burnish.core.graphs import share_views, value
+from burnish.core.nouns import Candidate, Outcome, Plan, Problem
+from burnish.core.progress import Progress
+from burnish.search.proposers import matmul_candidates
+from burnish.search.tuner import Task, Tuner
+
+_FLOPS_PER_BYTE = 200  # about where a card turns from moving bytes to multiplying; only for ordering regions
+
+
+@dataclass
+class Entry:
+    """A problem of the model, and what became of it."""
+
+    problem: Problem
+    count: int
+    """Times that one call of the model computes it."""
+    outcome: Outcome = field(default_factory=lambda: Outcome("tuning was interrupted"))
+    dropped: str = ""
+    """Why its winner is not in the result, if it has one."""
+
+    @property
+    def saved_ms(self) -> float:
+        winner, baseline_ms = self.outcome.winner, self.outcome.baseline_ms
+        if winner is None or baseline_ms is None:
+            return 0
+        return self.count * (baseline_ms - (self.outcome.verdicts[winner.name].ms or baseline_ms))
+
+
+class Planner:
+    """Its entries are complete at every moment, so an interrupt leaves the best plan so far."""
+
+    def __init__(self, graphs: Sequence[CapturedGraph], tuner: Tuner, tf32: bool, progress: Progress) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._graphs, self._tuner, self._tf32, self._progress = graphs, tuner, tf32, progress
+        self._tasks: dict[str, Task] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(
+            {key: each.outcome.winner for key, each in self.entries.items() if each.outcome.winner and not each.dropped}
+        )
+
+    def start(self) -> None:
+        """Set the workers going, so that they warm up and compile while the baselines do."""
+        rewrites = self._new_tasks(self._rewrites())
+        self._tuner.start(rewrites or self._new_tasks(self._kernels(lambda site: site.regions[:1])))
+
+    def run(self) -> None:
+        for _ in range(REWRITE_ROUNDS):
+            self._tune(self._rewrites())
+        self._tune(self._kernels(lambda site: site.regions[:1]))
+        self._tune(self._kernels(self._second_choices))
+
+    def _second_choices(self, site: Site) -> Sequence[Region]:
+        outcome = self.entries[site.regions[0].problem.key].outcome
+        return () if outcome.winner or outcome.at_floor or outcome.baseline_ms is None else site.regions[1:]
+
+    def _rewritten(self) -> Iterable[tuple[Graph, int]]:
+        rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})
+        for captured in self._graphs:
+            graph = torch_api.copy_module(captured.module).graph
+            share_views(graph)
+            if rewrites.winners:
+                stitch(graph, rewrites, self._tf32)
+            yield graph, captured.runs
+
+    def _rewrites(self) -> list["_Offer"]:
+        return [
+            _Offer(rewrite.region, runs, lambda rewrite=rewrite: [rewrite.candidate()])  # type: ignore[misc]
+            for graph, runs in self._rewritten()
+            for rewrite in find_rewrites(graph, self._tf32)
+        ]
+
+    def _kernels(self, choose: Callable[[Site], Sequence[Region]]) -> list["_Offer"]:
+        card = self._tuner.card
+        return [
+            _Offer(region, runs, lambda r=region: matmul_candidates(r.nodes, r.problem.tf32, card))  # type: ignore[misc]
+            for graph, runs in (self._rewritten() if card.has_tensor_cores else ())
+            for site in partition(graph, self._tf32)
+            if value(site.regions[0].nodes[0]).is_cuda
+            for region in choose(site)
+        ]
+
+    def _new_tasks(self, offers: Sequence["_Offer"]) -> list[Task]:
+        """A task for each problem that has no entry yet, those with the most work first."""
+        counts = _counts(offers)
+        fresh = {offer.region.problem.key: offer for offer in offers if offer.region.problem.key not in self.entries}
+        for key, offer in fresh.items():
+            if key not in self._tasks:
+                self._tasks[key] = Task(offer.region.problem, offer.propose())
+
+        def work(task: Task) -> int:
+            return counts[task.problem.key] * max(task.problem.cost.flops, _FLOPS_PER_BYTE * task.problem.cost.nbytes)
+
+        return sorted((self._tasks[key] for key in fresh), key=work, reverse=True)
+
+    def _tune(self, offers: Sequence["_Offer"]) -> None:
+        tasks, counts = self._new_tasks(offers), _counts(offers)
+        entries = [Entry(task.problem, counts[task.problem.key]) for task in tasks]
+        self.entries |= {entry.problem.key: entry for entry in entries}
+        for entry, outcome in zip(entries, self._tuner.tune(tasks), strict=True):
+            entry.outcome = outcome
+            speedup = outcome.winner and outcome.verdicts[outcome.winner.name].speedup
+            news = f"{speedup.ratio:.2f}x with {outcome.winner.name}" if outcome.winner and speedup else outcome.reason
+            self._progress(f"{entry.problem.title}: {news}")
+
+
+@dataclass(frozen=True)
+class _Offer:
+    region: Region
+    runs: int
+    propose: Callable[[], list[Candidate]]
+
+
+def _counts(offers: Sequence[_Offer]) -> Counter[str]:
+    return Counter(offer.region.problem.key for offer in offers for _ in range(offer.runs))

@@ -1,0 +1,126 @@
+"""Puts a plan's winners into a graph. It is a pure look-up: nothing here measures or searches."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from burnish.compiler.kernel_ops import kernel_op
+from burnish.compiler.partition import partition
+from burnish.compiler.regions import Region
+from burnish.compiler.rules import find_rewrites
+from burnish.core import source, torch_api
+from burnish.core.graphs import dependents, inputs_of, is_convex, outputs_of, share_views, value
+from burnish.core.nouns import Candidate, Plan
+from burnish.core.tensors import TensorSpec
+
+aten = torch.ops.aten
+
+REWRITE_ROUNDS = 3
+"""One rewrite can make room for another."""
+
+
+def stitch(graph: Graph, plan: Plan, tf32: bool) -> None:
+    for placed in rounds(graph, plan, tf32):
+        for region, winner in placed:
+            replace(region, winner)
+    graph.lint()
+
+
+def rounds(graph: Graph, plan: Plan, tf32: bool) -> Iterator[list[tuple[Region, Candidate]]]:
+    """Regions that have a winner and do not overlap: rounds of rewrites, then the kernels.
+
+    The caller replaces one round's regions before it asks for the next.
+    """
+    share_views(graph)
+    for _ in range(REWRITE_ROUNDS):
+        yield _disjoint_winners([rewrite.region for rewrite in find_rewrites(graph, tf32)], plan)
+    yield _disjoint_winners([region for site in partition(graph, tf32) for region in site.regions], plan)
+
+
+def _disjoint_winners(regions: Sequence[Region], plan: Plan) -> list[tuple[Region, Candidate]]:
+    taken: set[Node] = set()
+    placed = []
+    for region in regions:
+        if (winner := plan.winners.get(region.problem.key)) and taken.isdisjoint(region.nodes):
+            taken.update(region.nodes)
+            placed.append((region, winner))
+    return placed
+
+
+def replace(region: Region, winner: Candidate) -> None:
+    """Compute the region with `winner` from now on."""
+    if not is_convex(region.nodes):  # it may have stopped being so when another region became a single node
+        return
+    graph, last = region.nodes[0].graph, max(region.nodes)
+    inputs, outputs, late = inputs_of(region.nodes), outputs_of(region.nodes), dependents(region.nodes)
+    with graph.inserting_before(last):
+        if winner.kind == "kernel":
+            call = _call(graph, kernel_op(region.problem, winner), *inputs)
+            # Without this Inductor may hand the op other strides, in spite of its tag.
+            call.meta["eager_input_vals"] = (tuple(map(value, inputs)), {})
+            results = [_call(graph, operator.getitem, call, index) for index in range(len(outputs))]
+        else:
+            results = _inline(graph, winner, inputs)
+        results = [_fitted(new, old) for new, old in zip(results, outputs, strict=True)]
+    for new, old in zip(results, outputs, strict=True):
+        old.replace_all_uses_with(new)
+    for node in late:
+        last.prepend(node)
+    for node in sorted(region.nodes, reverse=True):
+        graph.erase_node(node)
+
+
+def _call(graph: Graph, target: object, *args: object, **kwargs: object) -> Node:
+    node = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
+    node.meta["val"] = _evaluate(node, {})
+    return node
+
+
+def _evaluate(node: Node, overrides: dict[Node, torch.Tensor]) -> torch.Tensor:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: overrides.get(each, each.meta["val"]))
+    with torch_api.fake_mode(torch_api.tree_leaves(args)[0]):
+        return node.target(*args, **kwargs)  # type: ignore[operator, no-any-return]
+
+
+def _inline(graph: Graph, rewrite: Candidate, inputs: Sequence[Node]) -> list[Node]:
+    traced = torch_api.trace(rewrite.load(), [value(node) for node in inputs])
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    return list(torch_api.tree_leaves(graph.graph_copy(traced, copies)))
+
+
+def _fitted(new: Node, old: Node) -> Node:
+    """`new`, if all that reads `old` can take its layout, and otherwise a contiguous copy.
+
+    The views in between get their new strides here.
+    """
+    if TensorSpec.of(value(old)).describes(value(new)):
+        return new
+    changed, frontier = {old: value(new)}, [old]
+    try:
+        while frontier:
+            for user in frontier.pop().users:
+                if getattr(user.target, "namespace", None) not in ("aten", "prims") or "as_strided" in str(user.target):
+                    raise ValueError("the caller or an op sees the strides")
+                if user.target is aten._unsafe_view.default or getattr(user.target, "is_view", False):
+                    changed[user] = _evaluate(user, changed)
+                    frontier.append(user)
+    except (ValueError, RuntimeError):  # a view that the new strides cannot express raises one of these too
+        return _call(new.graph, aten.clone.default, new, memory_format=torch.contiguous_format)
+    for node, fake in changed.items():
+        if node is not old:
+            node.meta["val"] = fake
+    return new
+
+
+@functools.cache
+def _code_key() -> str:
+    return source.digest([file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
+
+
+def cache_key(plan: Plan, tf32: bool) -> str:
+    """What Inductor's caches know a stitching by: the plan, and the code that applies it."""
+    return source.digest(plan.key, tf32, _code_key())

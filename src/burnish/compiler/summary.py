@@ -1,0 +1,99 @@
+"""What an optimization found, as plain data. The field names are those of `--json`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from burnish.compiler.confirm import Side
+from burnish.compiler.planning import Entry
+from burnish.core import source
+from burnish.core.nouns import Verdict
+
+
+@dataclass(frozen=True)
+class SideSummary:
+    """One way to run the whole model."""
+
+    name: str
+    ms: float | None
+    error: float | None
+    """Relative to a float64 run of the model."""
+    eager_error: float | None
+    rejected: str | None
+
+    @classmethod
+    def of(cls, side: Side) -> "SideSummary":
+        found = side.comparison
+        errors = (found.error, found.eager_error) if found else (None, None)
+        return cls(side.variant.name, side.ms if side.times and not side.fault else None, *errors, side.fault)
+
+
+@dataclass(frozen=True)
+class RegionSummary:
+    title: str
+    key: str
+    count: int
+    used: bool
+    reason: str
+    """Why Inductor's code was kept, if it was."""
+    winner: str | None
+    kind: str | None
+    source: str | None
+    """The file that holds the winner."""
+    baseline_ms: float | None
+    floor_ms: float | None
+    candidates: dict[str, Verdict]
+
+    @classmethod
+    def of(cls, entry: Entry, improved: bool) -> "RegionSummary":
+        outcome, winner = entry.outcome, entry.outcome.winner
+        used = improved and winner is not None and not entry.dropped
+        return cls(
+            title=entry.problem.title,
+            key=entry.problem.key,
+            count=entry.count,
+            used=used,
+            reason="" if used else outcome.reason or entry.dropped or "the whole model was not confirmed",
+            winner=winner.name if winner else None,
+            kind=winner.kind if winner else None,
+            source=str(source.save(winner.source)) if winner else None,
+            baseline_ms=outcome.baseline_ms,
+            floor_ms=outcome.floor_ms,
+            candidates=dict(outcome.verdicts),
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    status: Literal["improved", "kept-baseline"]
+    speedup: float
+    interval: tuple[float, float] | None
+    ms: float | None
+    """None only if the run was interrupted before anything was timed."""
+    runs_as: str
+    baseline: SideSummary
+    sides: list[SideSummary]
+    regions: list[RegionSummary]
+    kernel_share: float
+    """Of the result's GPU time, in Burnish's own kernels."""
+    graphs: int
+    graph_breaks: list[str]
+    notes: list[str]
+    card: str
+    software: str
+    inputs: list[str]
+    tf32: bool
+    regions_tuned: int
+    """Those that the store could not answer."""
+    seconds: dict[str, float]
+    """By stage, then `total`, and of that the time spent holding the device and waiting for it."""
+
+    @property
+    def headline(self) -> str:
+        if self.interval is None:
+            time = "not timed" if self.ms is None else f"{self.ms:.4g} ms"
+            return f"Kept the baseline, {self.baseline.name} ({time}): nothing was confirmed to be faster."
+        low, high = self.interval
+        times = f"{self.baseline.ms:.4g} ms -> {self.ms:.4g} ms"
+        return (
+            f"{self.speedup:.2f}x faster than {self.baseline.name}: {times} (95% interval {low:.2f}x to {high:.2f}x)."
+        )

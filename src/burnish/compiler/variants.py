@@ -1,0 +1,120 @@
+"""The ways to run a model that compete in the end: eager, `torch.compile`, and a plan, with and without CUDA graphs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import GraphModule
+
+from burnish.compiler.dropin import compile_forward, dropin, plain_forward
+from burnish.compiler.kernel_ops import recording_calls
+from burnish.compiler.stitch import cache_key, stitch
+from burnish.core import torch_api
+from burnish.core.errors import summarize
+from burnish.core.nouns import Plan
+from burnish.judge.lease import Lease
+from burnish.judge.settings import tf32_allowed
+from burnish.judge.workload import Model, Workload
+
+_WARM_UP_CALLS = 3  # with CUDA graphs the first call warms up, the second records and the third replays
+
+
+class Variant:
+    """Eager, if `plan` is None. With an empty plan, Inductor gets exactly the graph that `torch.compile` gives it.
+
+    With `eager_random`, random ops draw what eager's would, so that values can be compared. That is slower, and such
+    a variant is never timed.
+    """
+
+    def __init__(self, model: Model, plan: Plan | None, cuda_graphs: bool = False, eager_random: bool = False) -> None:
+        self.plan, self.cuda_graphs = plan, cuda_graphs
+        self._eager_random = eager_random
+        self._graphs: list[Callable[..., Any]] = []
+        self._runs = 0
+        self._lease: Lease | None = None
+        self.forward = plain_forward(model) if plan is None else compile_forward(model, self._compile, dynamic=False)
+
+    @property
+    def name(self) -> str:
+        if self.plan is None:
+            return "eager"
+        return ("burnish" if self.plan.winners else "torch.compile") + " + CUDA graphs" * self.cuda_graphs
+
+    def warm_up(self, workload: Workload, lease: Lease) -> str | None:
+        """Compile, and prove that a call runs as the name says. Returns why not, if not."""
+        if self.plan is None:
+            return None
+        model = dropin(workload.model, self.forward)
+        try:
+            self._lease = lease  # taken only while a graph runs, not while it compiles
+            workload.run(model)
+            self._lease = None
+            with lease.hold():
+                for _ in range(_WARM_UP_CALLS - 1):
+                    workload.reset()
+                    self._runs, compiled = 0, len(self._graphs)
+                    with (
+                        _counting_replays() as replays,
+                        nullcontext([]) if self.cuda_graphs else recording_calls() as calls,
+                    ):
+                        workload.run(model)
+        except Exception as error:
+            return f"it raised {summarize(error)}"
+        finally:
+            self._lease = None
+            workload.reset()
+        has_kernels = any(winner.kind == "kernel" for winner in self.plan.winners.values())
+        objections = {
+            "Dynamo compiled nothing of the model": not self._runs,
+            "it compiles again on every call": len(self._graphs) > compiled,
+            "Inductor could not use CUDA graphs": self.cuda_graphs and not replays,
+            "none of the plan's kernels ran": has_kernels and not self.cuda_graphs and not calls,
+        }
+        return next((objection for objection, holds in objections.items() if holds), None)
+
+    def release(self) -> None:
+        """Free the code and memory of a variant that lost. Dynamo's cache keeps the object itself alive."""
+        self._graphs.clear()
+
+    def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        assert self.plan is not None
+        tf32 = tf32_allowed()
+        edit = partial(stitch, plan=self.plan, tf32=tf32) if self.plan.winners else None
+        key = cache_key(self.plan, tf32) if edit else None
+        index, owned = len(self._graphs), _owned_outputs(module) if self.cuda_graphs else None
+        self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, self.cuda_graphs, self._eager_random))
+
+        def run(*args: Any) -> Any:
+            self._runs += 1
+            with self._lease.hold() if self._lease else nullcontext():
+                outputs = self._graphs[index](*args)
+                return (
+                    [each.clone() if copy else each for each, copy in zip(outputs, owned, strict=True)]
+                    if owned
+                    else outputs
+                )
+
+        return run
+
+
+def _owned_outputs(module: GraphModule) -> list[bool]:
+    """Which outputs lie in a CUDA graph's memory, which the next replay overwrites. Views of inputs must stay views."""
+
+    def storage(node: Any) -> object:
+        fake = node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+        return fake.untyped_storage() if isinstance(fake, torch.Tensor) and fake.layout == torch.strided else None
+
+    given = [None, *map(storage, module.graph.find_nodes(op="placeholder"))]
+    outputs = torch_api.tree_leaves(module.graph.output_node().args)
+    return [not any(storage(output) is each for each in given) for output in outputs]
+
+
+@contextmanager
+def _counting_replays() -> Iterator[list[None]]:
+    replays: list[None] = []
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))):
+        yield replays

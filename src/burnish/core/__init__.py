@@ -1,0 +1,1 @@
+"""The nouns that every other package shares: problems, candidates, verdicts, plans and devices."""

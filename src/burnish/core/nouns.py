@@ -1,0 +1,105 @@
+"""Problem, Candidate, Verdict and Plan: what proposers, the judge, the store and the compiler pass to each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from burnish.core import source
+from burnish.core.cost import Cost
+from burnish.core.tensors import TensorSpec
+
+Forward = Callable[..., Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A reference in plain PyTorch, as text, and the inputs to draw for it."""
+
+    source: str
+    """A module whose `forward(*inputs)` returns a tuple of tensors."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    tf32: bool
+    """Whether the user's settings let float32 products round their operands to TF32."""
+    cost: Cost
+    title: str = field(compare=False)
+
+    @property
+    def key(self) -> str:
+        return source.digest(self.source, self.inputs, self.outputs, self.tf32)
+
+    def load(self) -> Forward:
+        forward: Forward = source.load(self.source).forward
+        return forward
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Source that claims to compute a problem."""
+
+    name: str
+    kind: Literal["kernel", "rewrite"]
+    """A kernel enters the model as a custom op. A rewrite is PyTorch code, which enters as part of the graph."""
+    source: str = field(repr=False)
+    """A module whose `forward` has the signature of the problem's."""
+
+    @property
+    def key(self) -> str:
+        return source.digest(self.source)
+
+    def load(self) -> Forward:
+        forward: Forward = source.load(self.source).forward
+        return forward
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A ratio of times from interleaved pairs, with its confidence interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the judge found about one candidate. Fields that it did not get to are None."""
+
+    accepted: bool
+    reason: str = ""
+    error: float | None = None
+    """Relative to a float64 run, on the first input checked."""
+    eager_error: float | None = None
+    ms: float | None = None
+    speedup: Speedup | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the tuning of one problem ended."""
+
+    reason: str
+    """Why there is no winner, or empty."""
+    winner: Candidate | None = None
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """By candidate name."""
+    baseline_ms: float | None = None
+    """Of Inductor's code for the problem."""
+    floor_ms: float | None = None
+    at_floor: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Winning candidates, by the key of the problem that each one solves."""
+
+    winners: Mapping[str, Candidate] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return source.digest(sorted((problem, winner.key) for problem, winner in self.winners.items()))
+
+    def without(self, *problems: str) -> "Plan":
+        return Plan({problem: winner for problem, winner in self.winners.items() if problem not in problems})

@@ -1,0 +1,157 @@
+"""The one module that uses PyTorch's private API. Dynamo and Inductor take seconds to import, so they load on use."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map"]
+
+_RECOMPILE_LIMIT = 4096
+
+
+def schema_arguments(op: Any) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call changes. Batch norm's schemas do not own up to the running statistics."""
+    schema = schema_arguments(op)
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | dict(kwargs)
+    names = [
+        argument.name
+        for argument in schema
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name.startswith("running_") and given.get("training", True))
+    ]
+    return [leaf for name in names for leaf in tree_leaves(given.get(name)) if isinstance(leaf, torch.Tensor)]
+
+
+def spin(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def fake_mode(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """The mode in which ops on a graph's fake values run."""
+    mode: AbstractContextManager[Any] = tensor.fake_mode  # type: ignore[attr-defined]
+    return mode
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> Graph:
+    """The graph of a function over fake tensors, in the ops that Inductor's graphs have."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with fake_mode(fakes[0]):
+        graph: Graph = make_fx(lambda *inputs: function(*inputs), select_decomp_table())(*fakes).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def compile_function(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """Inductor's code for a function of tensors, without Dynamo. Nothing runs yet."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = make_fx(lambda *args: function(*args), tracing_mode="fake")(*inputs)
+    with torch.no_grad():
+        compiled: Any = compile_fx(module, list(inputs), config_patches={"compile_threads": 1})
+    return compiled  # type: ignore[no-any-return]
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    edit: Callable[[Graph], object] | None = None,
+    edit_key: str | None = None,
+    cuda_graphs: bool = False,
+    eager_random: bool = False,
+) -> Callable[..., Any]:
+    """What `torch.compile` makes of a Dynamo graph, with `edit` applied to its ATen graph before Inductor's passes.
+
+    Inductor's caches know an edit by `edit_key` alone, and skip it on a hit.
+    """
+    from torch._inductor.compile_fx import compile_fx
+
+    options: dict[str, Any] = {"joint_custom_pre_pass": _as_pass(edit, edit_key)} if edit else {}
+    options |= {"triton.cudagraphs": True} if cuda_graphs else {}
+    options |= {"fallback_random": True} if eager_random else {}
+    compiled: Any = compile_fx(module, list(inputs), config_patches=options)
+    return compiled  # type: ignore[no-any-return]
+
+
+def lower_only(
+    module: GraphModule, inputs: Sequence[Any], on_run: Callable[[GraphModule, list[Any]], object]
+) -> Callable[..., Any]:
+    """Like `compile_graph`, but generates no code. Each run reports the graph an edit would see, and its inputs."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    seen: list[GraphModule] = []
+
+    def interpret(*_: Any, **__: Any) -> Callable[[list[Any]], Any]:
+        def run(arguments: list[Any]) -> Any:
+            on_run(seen[0], list(arguments))
+            return seen[0](*arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    options = {"joint_custom_pre_pass": _as_pass(lambda graph: seen.append(copy_module(graph.owning_module)), None)}
+    with config.patch(enable_autograd_cache=False):  # that cache does not know about `inner_compile`
+        compiled: Any = compile_fx(module, list(inputs), inner_compile=interpret, config_patches=options)  # type: ignore[arg-type]
+    return compiled  # type: ignore[no-any-return]
+
+
+def copy_module(module: Any) -> GraphModule:
+    """A graph that can be edited. It shares constants and fake values with the original."""
+    return GraphModule(module, copy.deepcopy(module.graph))
+
+
+def _as_pass(edit: Callable[[Graph], object], key: str | None) -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Edit(CustomGraphPass):
+        def __call__(self, graph: Graph) -> None:
+            edit(graph)
+
+        def uuid(self) -> str | None:
+            return key
+
+    return Edit()
+
+
+def roomy_recompile_limits() -> AbstractContextManager[Any]:
+    """Dynamo counts the compilations of a function across all backends, and past its limit silently runs it eagerly."""
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[Any] = config.patch(
+        recompile_limit=max(config.recompile_limit, _RECOMPILE_LIMIT),
+        accumulated_recompile_limit=max(config.accumulated_recompile_limit, _RECOMPILE_LIMIT),
+    )
+    return patch
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[str]]:
+    """On exit, the list holds the first line of the reason for each kind of graph break met inside."""
+    from torch._dynamo.utils import counters
+
+    before, reasons = counters["graph_break"].copy(), list[str]()
+    yield reasons
+    reasons += [reason.strip().partition("\n")[0] for reason in counters["graph_break"] - before]
+
+
+def break_after(module: GraphModule) -> str | None:
+    """Where and why Dynamo ended this graph early."""
+    cause: Any = getattr(module, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    reason = str(cause.reason).strip().partition("\n")[0]
+    return f"{reason} ({cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno})" if cause.user_stack else reason

@@ -1,0 +1,1 @@
+"""Problem files, as their users have them."""

@@ -1,0 +1,99 @@
+"""The steps of judging a problem's candidates, as a worker process runs them.
+
+Each takes all that it needs as arguments, so after a crash the next step works in a new process. What is costly to
+make is kept until `clear`.
+"""
+
+import functools
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from burnish.core import torch_api
+from burnish.core.nouns import Candidate, Forward, Problem, Verdict
+from burnish.judge.checks import Trial, check_on_drawn_inputs
+from burnish.judge.inputs import draw
+from burnish.judge.settings import allowing_tf32
+from burnish.judge.timing import Timer, speedup
+
+PROTOCOL = 1
+"""Of the checks and the timing. Verdicts of different protocols are never compared."""
+
+_RACE_S = 0.15
+
+
+class _Bench:
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        self._forwards: dict[Candidate | None, Forward] = {}
+
+    def forward(self, candidate: Candidate | None) -> Forward:
+        """A candidate as it would run in a model, or Inductor's code for the reference."""
+        if candidate not in self._forwards:
+            function = (candidate or self.problem).load()
+            if candidate is None or candidate.kind == "rewrite":
+                function = torch_api.compile_function(
+                    function, [spec.empty(self.device) for spec in self.problem.inputs]
+                )
+            self._forwards[candidate] = function
+        return self._forwards[candidate]
+
+    @functools.cached_property
+    def trial(self) -> Trial:
+        return Trial(self.problem, draw(self.problem.inputs, "normal", self.device))
+
+    def race(self, candidates: Sequence[Candidate | None]) -> list[list[float]]:
+        calls = {
+            str(index): functools.partial(self.forward(each), *self.trial.inputs)
+            for index, each in enumerate(candidates)
+        }
+        return list(Timer(self.device).race(calls, _RACE_S, with_host=False).values())
+
+
+_bench = functools.lru_cache(maxsize=1)(_Bench)
+
+
+def warm_up(device: torch.device) -> None:
+    """Pay for imports, the CUDA context and Inductor's first compilation before any clock runs."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    matrix = torch.ones(16, 16, device=device)
+    torch_api.compile_function(lambda x: ((x @ x).relu(),), [matrix])(matrix)
+
+
+def prepare(problem: Problem, device: torch.device, candidate: Candidate | None) -> None:
+    """Compile, which needs no turn on the device."""
+    with allowing_tf32(problem.tf32):
+        _bench(problem, device).forward(candidate)
+    torch.cuda.empty_cache()
+
+
+def check(problem: Problem, device: torch.device, candidate: Candidate) -> Verdict:
+    """On one input: enough to know that timing the candidate is safe and means something."""
+    bench = _bench(problem, device)
+    with allowing_tf32(problem.tf32):
+        found = bench.trial.check(bench.forward(candidate), exact_layout=candidate.kind == "kernel")
+    return Verdict(found.fault is None, found.fault or "", found.error, found.eager_error)
+
+
+def screen(problem: Problem, device: torch.device, candidates: Sequence[Candidate | None]) -> list[float]:
+    """Median milliseconds of each. None stands for the baseline."""
+    with allowing_tf32(problem.tf32):
+        return [statistics.median(times) for times in _bench(problem, device).race(candidates)]
+
+
+def decide(problem: Problem, device: torch.device, candidate: Candidate) -> Verdict:
+    """Check on every distribution, and time against the baseline afresh: the best of many was partly the luckiest."""
+    bench = _bench(problem, device)
+    with allowing_tf32(problem.tf32):
+        found = check_on_drawn_inputs(problem, candidate, bench.forward(candidate), device)
+        if found.fault:
+            return Verdict(False, found.fault, found.error, found.eager_error)
+        theirs, ours = bench.race([None, candidate])
+    return Verdict(True, "", found.error, found.eager_error, statistics.median(ours), speedup(theirs, ours))
+
+
+def clear() -> None:
+    _bench.cache_clear()
+    torch.cuda.empty_cache()

@@ -1,0 +1,72 @@
+"""Whether a candidate computes a problem."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from burnish.core.nouns import Candidate, Forward, Problem
+from burnish.core.tensors import TensorSpec
+from burnish.judge.float64 import Float64
+from burnish.judge.inputs import DISTRIBUTIONS, draw
+from burnish.judge.tolerance import Comparison, compare
+
+
+class Trial:
+    """One set of inputs for a problem, with eager's answer and float64's."""
+
+    def __init__(self, problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
+        self.inputs = inputs
+        self._problem = problem
+        self._eager = problem.load()(*inputs)
+        with Float64():
+            self._exact = problem.load()(*inputs)
+        self._fingerprints = [_fingerprint(tensor) for tensor in inputs]
+
+    def check(self, forward: Forward, exact_layout: bool) -> Comparison:
+        self._poison()
+        results = forward(*self.inputs)
+        if [_fingerprint(tensor) for tensor in self.inputs] != self._fingerprints:
+            return Comparison("an input was overwritten")
+        found = compare(results, self._eager, self._exact)
+        if exact_layout and not found.fault:
+            for index, (result, spec) in enumerate(zip(results, self._problem.outputs, strict=True)):
+                if not spec.describes(result):
+                    return Comparison(f"output {index} has strides {result.stride()}, not {spec.strides}")
+        return found
+
+    def _poison(self) -> None:
+        """Leave set bits, which are NaN, in the blocks that the allocator will hand out next."""
+        device = self.inputs[0].device
+        sizes = [spec.span * spec.dtype.itemsize for spec in self._problem.outputs]
+        blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
+        del blocks
+
+
+def check_on_drawn_inputs(
+    problem: Problem,
+    candidate: Candidate,
+    forward: Forward,
+    device: torch.device,
+    distributions: Iterable[str] = DISTRIBUTIONS,
+) -> Comparison:
+    """The first fault on any distribution, or else the comparison on the first that was conclusive."""
+    passed = []
+    for seed, distribution in enumerate(distributions, start=1):
+        if distribution == "infinite" and candidate.kind == "rewrite":
+            continue  # real algebra does not say whether a sum with infinite terms is infinite or NaN
+        trial = Trial(problem, draw(problem.inputs, distribution, device, seed))
+        found = trial.check(forward, exact_layout=candidate.kind == "kernel")
+        del trial
+        if found.fault:
+            return Comparison(f"on {distribution} inputs, {found.fault}", found.error, found.eager_error)
+        if found.conclusive:
+            passed.append(found)
+    return (
+        passed[0] if passed else Comparison("eager is far from float64 on every drawn input, so nothing can be proved")
+    )
+
+
+def _fingerprint(tensor: torch.Tensor) -> int:
+    """A checksum of the bits, where a copy of a large input would cost too much memory."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    return int(tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).view(bits).sum(dtype=bits))

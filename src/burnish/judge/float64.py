@@ -1,0 +1,68 @@
+"""Runs ordinary PyTorch code in float64, whatever casts it contains, with the random draws of an earlier run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from burnish.core.torch_api import OpOverload, TorchDispatchMode, schema_arguments, tree_map, written_arguments
+
+aten = torch.ops.aten
+
+_WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
+    torch.complex64: torch.complex128
+}
+
+
+def widen(item: Any) -> Any:
+    """A tensor or a dtype in double precision. Anything else is returned as it is."""
+    if isinstance(item, torch.Tensor):
+        return item.to(_WIDER.get(item.dtype, item.dtype))
+    return _WIDER.get(item, item) if isinstance(item, torch.dtype) else item
+
+
+def _is_random(op: OpOverload) -> bool:
+    # Attention and recurrent ops carry the tag whether or not they drop anything, and do not return what they drew.
+    return torch.Tag.nondeterministic_seeded in op.tags and not any(word in op.name() for word in ("attention", "rnn"))
+
+
+def _drops_inside(op: OpOverload, args: Any) -> bool:
+    given = zip(schema_arguments(op), args, strict=False)
+    return any(argument.name in ("dropout", "dropout_p") and rate > 0 for argument, rate in given)
+
+
+class RecordDraws(TorchDispatchMode):
+    """Keeps what each random op of an eager run drew."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws: list[torch.Tensor] = []
+        self.saw_randomness = False
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.saw_randomness |= _is_random(op) or _drops_inside(op, args)
+        if _is_random(op):
+            self.draws.append((result[1] if op is aten.native_dropout.default else result).clone())
+        return result
+
+
+class Float64(TorchDispatchMode):
+    """Widens every op's operands. Tensors that the code writes to must be float64 already, or the write is lost."""
+
+    def __init__(self, draws: Iterable[torch.Tensor] = ()) -> None:
+        super().__init__()
+        self._draws = iter(draws)
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view:
+            return op(*args, **(kwargs or {}))
+        args, kwargs = tree_map(widen, (args, kwargs or {}))
+        if not _is_random(op):
+            return tree_map(widen, op(*args, **kwargs))
+        draw = next(self._draws, None)
+        if draw is None:
+            raise RuntimeError(f"{op} draws random numbers that the eager run did not expose")
+        if op is aten.native_dropout.default:
+            return args[0] * draw / (1 - args[1]), draw
+        return args[0].copy_(draw) if written_arguments(op, args, kwargs) else widen(draw)

@@ -1,0 +1,140 @@
+"""The one tolerance rule: a result may be a small multiple as far from a float64 run as eager PyTorch is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+MULTIPLE = 4
+"""How many times eager's error a result may have."""
+
+FLIPPED_SHARE = 0.02
+"""The share of a whole model's output rows that may differ freely, since routing and argmax can flip."""
+
+_CHUNK_ELEMENTS = 1 << 24  # bounds the float64 temporaries of a comparison to about 1 GB
+_LEAST_SUPPORT = 16  # a line with fewer nonzeros, as after a ReLU, says nothing about the size of its own errors
+
+
+def floor(dtype: torch.dtype) -> float:
+    """The error allowed however exact eager is. Half types are computed in float32 and rounded once, so need less."""
+    return torch.finfo(dtype).eps * (4 if dtype.itemsize >= 4 else 1)
+
+
+def trust_limit(dtype: torch.dtype) -> float:
+    """Where eager itself is further than this from float64, the input is ill-conditioned and proves nothing."""
+    return 1e-2 if dtype.itemsize >= 4 else 1e-1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    fault: str | None = None
+    error: float = 0.0
+    """‖result - exact‖ / ‖exact‖, of the output where it is largest."""
+    eager_error: float = 0.0
+    conclusive: bool = True
+    """False if eager was too far from float64 for some output to be judged."""
+
+
+def compare(
+    results: Sequence[torch.Tensor],
+    eager: Sequence[torch.Tensor],
+    exact: Sequence[torch.Tensor] | None,
+    strict: bool = True,
+) -> Comparison:
+    """Judge `results`. Strictly, every element counts; otherwise a few rows may differ.
+
+    With no `exact` run, only gross faults are found: a distance from eager beyond the trust limit.
+    """
+    if len(results) != len(eager):
+        return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
+    references = [None] * len(eager) if exact is None else exact
+    each = [_compare_one(one, near, true, strict) for one, near, true in zip(results, eager, references, strict=True)]
+    faults = (f"output {index} {one.fault}" for index, one in enumerate(each) if one.fault)
+    worst = max(each, key=lambda one: one.error, default=Comparison())
+    return Comparison(next(faults, None), worst.error, worst.eager_error, all(one.conclusive for one in each))
+
+
+def _compare_one(result: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None, strict: bool) -> Comparison:
+    least, exact = (trust_limit, eager) if exact is None else (floor, exact)
+    if (result.shape, result.dtype, result.device) != (eager.shape, eager.dtype, eager.device):
+        return Comparison(f"is {_describe(result)}, where the reference gives {_describe(eager)}")
+    if exact.shape != eager.shape:  # a size that depends on the data came out otherwise in float64
+        return Comparison(conclusive=False)
+    if eager.numel() == 0:
+        return Comparison()
+    if eager.is_complex():
+        result, eager, exact = (torch.view_as_real(each.resolve_conj()) for each in (result, eager, exact))
+    if not eager.is_floating_point():
+        return _compare_discrete(result, eager, exact, strict)
+
+    ours, theirs = _Errors(result, eager, exact), _Errors(eager, eager, exact)
+    error, eager_error = ours.norm(), theirs.norm()
+    if ours.misplaced:
+        return Comparison(f"has {ours.misplaced} NaN or infinite values out of place", error, eager_error)
+    spared = 0 if strict else int(FLIPPED_SHARE * len(ours.row_squares))
+    if theirs.norm(spared) > trust_limit(eager.dtype):
+        return Comparison(conclusive=False)
+    measures = [("relative error", ours.norm(spared), max(MULTIPLE * theirs.norm(spared), least(eager.dtype)))]
+    if strict:
+        measures.append(("worst error", ours.worst(), max(MULTIPLE * theirs.worst(), 2 * least(eager.dtype))))
+    faults = (f"has {name} {got:.1e} (allowed {limit:.1e})" for name, got, limit in measures if not got <= limit)
+    return Comparison(next(faults, None), error, eager_error)
+
+
+def _compare_discrete(result: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor, strict: bool) -> Comparison:
+    """Integers have no near miss. A value must be eager's or float64's, but for about as many as those disagree on."""
+    wrong = int(((result != exact) & (result != eager)).sum())
+    allowed = MULTIPLE * int((eager != exact).sum()) + (0 if strict else int(FLIPPED_SHARE * eager.numel()))
+    return Comparison(
+        f"differs in {wrong} of {eager.numel()} elements (allowed {allowed})" if wrong > allowed else None
+    )
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+class _Errors:
+    """One tensor's distance from the exact one, gathered by row and by column.
+
+    Only elements that are finite in both references are measured. Where both have the same NaN or infinity, the
+    tensor must have it too. Where they disagree, eager overflowed or float64 did, and anything goes.
+    """
+
+    def __init__(self, tensor: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> None:
+        width = next((size for size in reversed(eager.shape) if size > 1), 1)
+        width = width if eager.numel() > width else 1  # a vector is a column, so that each element is a row
+        chunks = (
+            each.detach().reshape(-1, width).split(max(1, _CHUNK_ELEMENTS // width)) for each in (tensor, eager, exact)
+        )
+        self.tiny = torch.finfo(eager.dtype).tiny
+        misplaced, rows, cols = [], [], []
+        for got, near, true in zip(*chunks, strict=True):
+            got, rounded = got.double(), true.to(near.dtype).double()
+            near = near.double()
+            finite = near.isfinite() & rounded.isfinite()
+            expected = (near.isnan() & rounded.isnan() & ~got.isnan()) | (
+                near.isinf() & (near == rounded) & (got != near)
+            )
+            misplaced.append((expected | (finite & ~got.isfinite())).sum())
+            error, size = torch.where(finite, got - true, 0).abs(), torch.where(finite, true, 0).abs().double()
+            support = size > 0
+            rows.append([error.amax(1), size.amax(1), support.sum(1), error.square().sum(1), size.square().sum(1)])
+            cols.append([error.amax(0), size.amax(0), support.sum(0)])
+        self.misplaced = int(torch.stack(misplaced).sum())
+        *self.rows, self.row_squares, self.exact_squares = (torch.cat(parts) for parts in zip(*rows, strict=True))
+        errors, sizes, supports = (torch.stack(parts) for parts in zip(*cols, strict=True))
+        self.cols = [errors.amax(0), sizes.amax(0), supports.sum(0)]
+
+    def norm(self, spared_rows: int = 0) -> float:
+        """‖error‖ / ‖exact‖, leaving out the error of the worst `spared_rows` rows."""
+        squares = self.row_squares.sort().values[:-spared_rows] if spared_rows else self.row_squares
+        return math.sqrt(squares.sum()) / max(math.sqrt(self.exact_squares.sum()), self.tiny)
+
+    def worst(self) -> float:
+        """The largest error relative to the largest value of its row or column, so that small lines count in full."""
+        return max(
+            float((errors / torch.where(support >= _LEAST_SUPPORT, sizes, sizes.max()).clamp(min=self.tiny)).max())
+            for errors, sizes, support in (self.rows, self.cols)
+        )

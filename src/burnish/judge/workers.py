@@ -1,0 +1,112 @@
+"""Processes that run a function and can be killed: a crash, a hang or a poisoned CUDA context stays inside them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import Any, TypeVar
+
+from burnish.core.home import home
+
+Result = TypeVar("Result")
+
+
+class WorkerError(Exception):
+    """A call raised, crashed or ran out of time. The message says which."""
+
+
+class WorkerTimeoutError(WorkerError):
+    pass
+
+
+class Zygote:
+    """A process that has run `prepare` and forks workers. It and they end when this process does."""
+
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        self._control, theirs = Pipe()
+        self._lock = threading.Lock()
+        with theirs, (home() / "workers.log").open("a") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "burnish.judge.zygote", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the owner to handle
+            )
+        self._control.send(prepare)
+
+    @property
+    def alive(self) -> bool:
+        return not self._control.closed and self._process.poll() is None
+
+    def fork(self) -> tuple[int, Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            return self._ask("fork", dict(os.environ), theirs), ours
+
+    def kill(self, pid: int) -> int:
+        return self._ask("kill", pid)
+
+    def _ask(self, verb: str, argument: object, connection: Connection | None = None) -> int:
+        with self._lock:
+            try:
+                self._control.send((verb, argument))
+                if connection is not None:
+                    send_handle(self._control, connection.fileno(), self._process.pid)
+                return int(self._control.recv())
+            except (EOFError, OSError):
+                raise WorkerError(f"the worker processes are gone; see {home() / 'workers.log'}") from None
+            except BaseException:  # interrupted half way, so the next answer would belong to this question
+                self._control.close()
+                raise
+
+
+class Worker:
+    """One process, forked on first use and again after any failure. Module-level state lasts from call to call."""
+
+    def __init__(self, zygote: Zygote) -> None:
+        self._zygote = zygote
+        self._process: tuple[int, Connection] | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def call(self, function: Callable[..., Result], *args: Any, timeout: float) -> Result:
+        """Run an importable function there. Arguments and result must pickle."""
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the worker was closed")
+            self._process = self._process or self._zygote.fork()
+            connection = self._process[1]
+        try:
+            connection.send((function, args))
+            if not connection.poll(max(timeout, 0)):
+                raise WorkerTimeoutError(f"did not finish in {timeout:.0f} s")
+            succeeded, result = connection.recv()
+        except (EOFError, OSError):
+            code = self._stop()
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            raise WorkerError(f"its process {how}") from None
+        except BaseException:
+            self._stop()
+            raise
+        if not succeeded:
+            self._stop()
+            raise WorkerError(result)
+        return result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Kill the process for good, from any thread. A call in progress fails."""
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> int:
+        with self._lock:
+            process, self._process = self._process, None
+        return self._zygote.kill(process[0]) if process and self._zygote.alive else -signal.SIGKILL

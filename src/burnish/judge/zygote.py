@@ -1,0 +1,66 @@
+"""The process that workers are forked from, so that each starts in milliseconds with its imports done.
+
+It runs as `python -m burnish.judge.zygote FD`. Unlike `multiprocessing`, that never imports the user's script.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+from burnish.core.errors import summarize
+
+
+def serve_forks(control: Connection) -> None:
+    """Answer `("fork", environment)` with a process id and `("kill", pid)` with its exit code, until the owner goes."""
+    control.recv()()
+    children = set()
+    try:
+        while True:
+            verb, argument = control.recv()
+            if verb == "kill":
+                children.discard(argument)
+                control.send(_kill(argument))
+                continue
+            handle = recv_handle(control)
+            if (pid := os.fork()) == 0:
+                control.close()
+                _become_worker(Connection(handle), argument)
+            os.setpgid(pid, pid)  # a group of its own, so that killing it takes its compilers along
+            os.close(handle)
+            children.add(pid)
+            control.send(pid)
+    except (EOFError, OSError):
+        for pid in children:
+            _kill(pid)
+
+
+def _kill(pid: int) -> int:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _become_worker(connection: Connection, environment: dict[str, str]) -> None:
+    """Answer each `(function, args)` with `(True, result)` or `(False, reason)`. Never returns."""
+    status = 1
+    try:
+        os.environ.clear()
+        os.environ.update(environment)
+        while True:
+            function, args = connection.recv()
+            try:
+                connection.send((True, function(*args)))
+            except Exception as error:
+                connection.send((False, summarize(error)))
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else 1
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    serve_forks(Connection(int(sys.argv[1])))
+    os._exit(0)  # nothing to save, and tearing down PyTorch takes a second

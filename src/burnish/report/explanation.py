@@ -1,0 +1,115 @@
+"""`burnish.explain`: the report on an optimized model, for a terminal, a notebook or a program."""
+
+import html
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from burnish.compiler.dropin import forward_of
+from burnish.compiler.runtime import Runtime
+from burnish.compiler.summary import RegionSummary, Summary
+from burnish.core.errors import BurnishError
+
+_TEXT_WIDTH = 116
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    _summary: Summary
+    _calls: Mapping[str, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields of `burnish optimize --json`, and `calls`: how the result's calls so far were served."""
+        return asdict(self._summary) | {"calls": dict(self._calls)}
+
+    def __rich__(self) -> RenderableType:
+        return Group(*_sections(self._summary, self._calls))
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def explain(model: object) -> Explanation:
+    """What `optimize` did to `model`, measured, and kept or rejected."""
+    runtime = forward_of(model)
+    if not isinstance(runtime, Runtime):
+        raise BurnishError(f"`explain` takes what `burnish.optimize` returned, not this {type(model).__name__}.")
+    return Explanation(runtime.summary, dict(runtime.calls))
+
+
+def _sections(summary: Summary, calls: Mapping[str, int]) -> Iterator[RenderableType]:
+    yield Text(summary.headline, "bold green" if summary.status == "improved" else "bold")
+    setting = "TF32 allowed" if summary.tf32 else ""
+    yield Text("; ".join(filter(None, [summary.card, summary.software, setting, ", ".join(summary.inputs)])), "dim")
+
+    sides = _table("Whole model", "ms", "error", "eager's", "")
+    for side in summary.sides:
+        remark = f"rejected: {side.rejected}" if side.rejected else "returned" * (side.name == summary.runs_as)
+        sides.add_row(*map(Text, (side.name, _ms(side.ms), _error(side.error), _error(side.eager_error), remark)))
+    yield sides
+    if summary.regions:
+        regions = _table("Region (MxNxK)", "calls", "Inductor", "ours", "floor", "error", "")
+        for region in summary.regions:
+            regions.add_row(*map(Text, _region_row(region)))
+        yield regions
+
+    lines = [f"Time in Burnish's own kernels: {summary.kernel_share:.0%}."]
+    lines += [f"Graphs: {summary.graphs}. Graph breaks: {len(summary.graph_breaks) or 'none'}."]
+    lines += [f"  {reason}" for reason in summary.graph_breaks]
+    for region in summary.regions:
+        rejected = {name: verdict.reason for name, verdict in region.candidates.items() if not verdict.accepted}
+        lines += [f"Rejected {name} for {region.title}: {reason}" for name, reason in rejected.items()]
+    lines += [f"Source of {region.title}: {region.source}" for region in summary.regions if region.used]
+    lines += summary.notes
+    if calls:
+        lines += ["Calls so far: " + ", ".join(f"{count} {how}" for how, count in calls.items()) + "."]
+    stages = ", ".join(
+        f"{name} {time:.0f}" for name, time in summary.seconds.items() if name not in ("total", "held", "waited")
+    )
+    total, held = summary.seconds["total"], summary.seconds["held"]
+    lines += [
+        f"Took {total:.0f} s ({stages}), holding the device for {held:.1f} s. Regions tuned: {summary.regions_tuned}."
+    ]
+    yield Text("\n".join(lines))
+
+
+def _region_row(region: RegionSummary) -> list[str]:
+    verdict = region.candidates[region.winner] if region.winner else None
+    ours, error = (verdict.ms, verdict.error) if verdict else (None, None)
+    remark = str(region.winner) if region.used else f"kept Inductor's: {region.reason}"
+    return [
+        region.title,
+        str(region.count),
+        _ms(region.baseline_ms),
+        _ms(ours),
+        _ms(region.floor_ms),
+        _error(error),
+        remark,
+    ]
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(first, overflow="fold")
+    for title in others:
+        table.add_column(title, justify="right" if title else "left", no_wrap=bool(title), overflow="fold")
+    return table
+
+
+def _ms(ms: float | None) -> str:
+    return "" if ms is None else f"{ms:.4g}"
+
+
+def _error(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}"

@@ -1,0 +1,28 @@
+"""Candidates from the templates."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from burnish.codegen.matmul.render import render
+from burnish.codegen.matmul.space import tilings
+from burnish.codegen.matmul.spec import describe
+from burnish.core.device import Card
+from burnish.core.nouns import Candidate
+
+MOST_CANDIDATES = 10
+_MOST_OF_A_FAMILY = 4  # the estimate ranks well within a family of kernels and less well between families
+
+
+def matmul_candidates(nodes: Sequence[Node], tf32: bool, card: Card) -> list[Candidate]:
+    """The few tilings that are worth compiling for a matmul region, best guess first."""
+    matmul = describe(nodes, tf32)
+    families: Counter[object] = Counter()
+    chosen = []
+    for tiling in tilings(matmul, card):
+        family = (tiling.form, tiling.swap, tiling.stream, tiling.splits > 1)
+        families[family] += 1
+        if families[family] <= _MOST_OF_A_FAMILY:
+            chosen.append(tiling)
+    return [Candidate(str(tiling), "kernel", render(matmul, tiling, card)) for tiling in chosen[:MOST_CANDIDATES]]

@@ -1,0 +1,1 @@
+"""What Burnish remembers between runs."""
