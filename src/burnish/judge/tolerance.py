@@ -17,8 +17,12 @@ _LEAST_SUPPORT = 16  # a line with fewer nonzeros, as after a ReLU, says nothing
 
 
 def floor(dtype: torch.dtype) -> float:
-    """The error allowed however exact eager is. Half types are computed in float32 and rounded once, so need less."""
-    return torch.finfo(dtype).eps * (4 if dtype.itemsize >= 4 else 1)
+    """The error allowed however exact eager is.
+
+    One float32 product of ordinary length errs by 4 ulps, which eager can average away in a mean where a right
+    result does not. Half types are summed in float32 and rounded once, so need less.
+    """
+    return torch.finfo(dtype).eps * (8 if dtype.itemsize >= 4 else 1)
 
 
 def trust_limit(dtype: torch.dtype) -> float:

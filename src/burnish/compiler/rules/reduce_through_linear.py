@@ -106,9 +106,12 @@ def _through_arithmetic(node: Node, mean: _Mean, depth: int) -> _Moved | None:
         return None
 
     def compute(tensors: Tensors) -> torch.Tensor:
+        computed = {
+            each: moved.compute(tensors) for each, moved in dict(zip(operands, moves, strict=True)).items() if moved
+        }
         means = [
-            moved.compute(tensors) if moved else mean.of(tensors[each], full) if isinstance(each, Node) else each
-            for each, moved in zip(operands, moves, strict=True)
+            computed[each] if each in computed else mean.of(tensors[each], full) if isinstance(each, Node) else each
+            for each in operands
         ]
         result: torch.Tensor = node.target(*means, **node.kwargs)  # type: ignore[operator]
         return result.to(value(node).dtype)

@@ -1,0 +1,261 @@
+"""The public surface. A model here wins by so much that no noise can hide it."""
+
+import copy
+import json
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import burnish
+from burnish.compiler import confirm, planning
+from burnish.search.tuner import Tuner
+
+from support.plans import edited
+
+
+class Pooled(nn.Module):
+    """Nearly all of its work goes once the mean is moved in front of the product."""
+
+    def __init__(self, width=1024):
+        super().__init__()
+        self.project = nn.Linear(width, width)
+
+    def forward(self, x, scale=1.0):
+        return self.project(x).mean(0) * scale
+
+    def describe(self):
+        return "pooled"
+
+
+def optimize(model, *args, **options):
+    fast = burnish.optimize(model, *args, **{"progress": False, "budget": 300} | options)
+    return fast, burnish.explain(fast).to_dict()
+
+
+def pooled(device="cpu"):
+    return Pooled().to(device), torch.randn(1024 if device == "cpu" else 32768, 1024, device=device)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def optimized(request):
+    model, x = pooled(request.param)
+    return model, x, *optimize(model, (x,))
+
+
+def test_the_result_is_right_and_reported(optimized):
+    model, x, fast, report = optimized
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))
+    assert report["status"] == "improved"
+    assert 1 < report["interval"][0] <= report["speedup"] <= report["interval"][1]
+    assert report["baseline"]["ms"] == min(side["ms"] for side in report["sides"] if "burnish" not in side["name"])
+    assert report["regions"][0]["winner"] == "reduce_through_linear"
+    assert [side["rejected"] for side in report["sides"]] == [None] * (5 if x.is_cuda else 3)
+    assert "faster than" in str(burnish.explain(fast))
+    assert burnish.explain(fast)._repr_html_().startswith("<pre>")
+    json.dumps(report)
+
+
+def test_the_result_is_a_drop_in(optimized):
+    model, x, fast, _ = optimized
+    assert isinstance(fast, Pooled) and fast.describe() == "pooled"
+    assert list(fast.state_dict()) == list(model.state_dict())
+    twin = copy.deepcopy(fast)
+    with torch.no_grad():
+        first, expected = fast(x), model(x)
+        fast.load_state_dict(Pooled().state_dict())
+        model.project.bias.data += 1
+        torch.testing.assert_close(fast(x), model(x))
+        torch.testing.assert_close(first, expected)  # later calls did not overwrite it
+        torch.testing.assert_close(twin(x), expected)
+        torch.testing.assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
+    assert burnish.explain(twin).to_dict()["status"] == "improved"
+
+
+def test_other_calls_are_right_and_counted(optimized):
+    model, x, fast, _ = optimized
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x[:7], scale=3.0), model(x[:7], scale=3.0))
+    with torch.inference_mode():
+        torch.testing.assert_close(fast(x), model(x))
+    with pytest.warns(UserWarning, match="needs gradients"):
+        ours = torch.autograd.grad(fast(x).square().sum(), list(fast.parameters()))
+    torch.testing.assert_close(
+        ours, torch.autograd.grad(model(x).square().sum(), list(model.parameters())), atol=1e-4, rtol=1e-4
+    )
+    calls = burnish.explain(fast).to_dict()["calls"]
+    assert (calls["other inputs"], calls["gradients"]) == (1, 1)
+
+
+def test_a_repeat_tunes_nothing(optimized):
+    _, x, fast, _ = optimized
+    _, report = optimize(fast, x)
+    assert (report["status"], report["regions_tuned"]) == ("improved", 0)
+
+
+class Broken(Pooled):
+    def forward(self, x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return self.project(x).mean(0)
+
+
+def test_the_twentieth_run_works_like_the_first():
+    """With a graph break every run compiles the same code objects again, and Dynamo's limit is 8."""
+    model, x = Broken(), torch.randn(1024, 1024)
+    reports = [optimize(model, (x,))[1] for _ in range(20)]
+    for report in (reports[0], reports[-1]):
+        assert (report["status"], report["graphs"]) == ("improved", 2)
+        assert [side["rejected"] for side in report["sides"]] == [None] * 3
+        assert "test_optimize.py" in report["graph_breaks"][0]
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5))
+        self.last = None
+
+    def forward(self, x):
+        self.last = self.layers(x.mul_(2))
+        return {"y": self.last}
+
+
+def test_everything_is_left_as_it_was(device):
+    model, x = Stateful().to(device), torch.randn(64, 8, device=device)
+
+    def snapshot():
+        tensors = [x, *model.state_dict().values(), torch.get_rng_state()]
+        tensors += [torch.cuda.get_rng_state()] if x.is_cuda else []
+        settings = torch.is_grad_enabled(), torch.get_float32_matmul_precision(), torch._dynamo.config.recompile_limit
+        addresses = [each.data_ptr() for each in model.parameters()]
+        return [each.tolist() for each in tensors], settings, addresses, random.getstate(), model.last, model.training
+
+    before = snapshot()
+    _, report = optimize(model, (x,), budget=0)
+    assert snapshot() == before
+    assert all(side["rejected"] is None for side in report["sides"])
+    assert 0 < report["sides"][1]["error"] < 1e-5  # dropout was replayed in float64
+
+
+def test_a_function_with_a_closure_and_keywords():
+    weight, calls = torch.randn(8, 8), torch.zeros(())
+
+    def function(x, *, shift):
+        calls.add_(1)
+        return torch.unique(x.round()).sum() + (x @ weight + shift)
+
+    x = torch.randn(4, 8)
+    fast, report = optimize(function, (x,), {"shift": 2})
+    assert calls == 0 and report["graph_breaks"]
+    torch.testing.assert_close(fast(x, shift=2), function(x, shift=2))
+
+
+def test_a_baseline_that_is_wrong_is_reported_and_not_returned():
+    def function(x):
+        return x + (2 if torch.compiler.is_compiling() else 1)
+
+    fast, report = optimize(function, torch.randn(8))
+    assert (report["status"], report["runs_as"]) == ("kept-baseline", "eager")
+    assert "relative error" in report["sides"][1]["rejected"]
+    assert fast(torch.zeros(3)).tolist() == [1, 1, 1]
+
+
+def test_a_model_that_inductor_cannot_compile_stays_eager(monkeypatch):
+    monkeypatch.setattr("burnish.core.torch_api.compile_graph", lambda *_: 1 / 0)
+    model, x = pooled()
+    fast, report = optimize(model, (x,))
+    assert report["runs_as"] == "eager" and "ZeroDivisionError" in report["sides"][1]["rejected"]
+    torch.testing.assert_close(fast(x), model(x))
+
+
+def test_a_winner_that_loses_in_the_whole_model_is_dropped(monkeypatch):
+    slow = "import time; time.sleep(0.2)"
+    monkeypatch.setattr(planning.Planner, "plan", property(lambda self: _replaced(self, slow)))
+    _, report = optimize(*pooled())
+    assert (report["status"], report["speedup"]) == ("kept-baseline", 1.0)
+    assert "no clear gain" in report["regions"][0]["reason"]
+
+
+def _replaced(planner, statement):
+    entries = {key: entry for key, entry in planner.entries.items() if entry.outcome.winner and not entry.dropped}
+    return planning.Plan({key: edited(entry.problem, statement) for key, entry in entries.items()})
+
+
+def test_no_budget_means_no_tuning(home):
+    _, report = optimize(*pooled(), budget=0)
+    assert (report["status"], report["regions_tuned"]) == ("kept-baseline", 0)
+    assert report["regions"][0]["reason"] == "the budget was spent"
+
+
+def test_an_interrupt_keeps_the_winners_so_far(monkeypatch):
+    tune = Tuner.tune
+
+    def interrupted(self, tasks):
+        if not tasks:
+            raise KeyboardInterrupt
+        return tune(self, tasks)
+
+    monkeypatch.setattr(Tuner, "tune", interrupted)
+    _, report = optimize(*pooled())
+    assert report["status"] == "improved" and "interrupted" in report["notes"][0]
+
+
+def test_an_interrupt_before_confirmation_gives_the_plain_model(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(confirm.Contest, "confirm", interrupted)
+    model, x = pooled()
+    fast, report = optimize(model, (x,))
+    assert (report["status"], report["runs_as"]) == ("kept-baseline", "eager")
+    assert not report["regions"][0]["used"] and "not timed" in str(burnish.explain(fast))
+    torch.testing.assert_close(fast(x), model(x))
+
+
+def test_the_torch_compile_backend(device, capsys):
+    model, x = pooled(device)
+    fast = torch.compile(model, backend="burnish", options={"budget": 300})
+    with torch.no_grad():
+        torch.testing.assert_close([fast(x), fast(x), fast(x[:9])], [model(x), model(x), model(x[:9])])
+    assert "x faster than" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="needs gradients"):
+        fast(x).sum().backward()
+    assert model.project.weight.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((Pooled, ()), {}, "not the class Pooled"),
+        ((Pooled(4), {"x": 1}), {}, "keyword arguments as `kwargs`"),
+        ((Pooled(4), torch.ones(2, 4)), {"budget": -1}, "0 or more"),
+        ((Pooled(4), torch.ones(2, 4)), {"precision": "fp8"}, "Leave `precision` out"),
+        ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*test_optimize.py:\d+"),
+        ((Pooled(4), torch.ones(2, 4, device="meta")), {}, "on the CPU or on one NVIDIA GPU"),
+        ((nn.LazyLinear(4), torch.ones(2, 4)), {}, "Call it once"),
+    ],
+)
+def test_bad_input_names_its_cause(arguments, options, message):
+    with pytest.raises(burnish.BurnishError, match=message):
+        burnish.optimize(*arguments, **options)
+
+
+def test_explain_wants_an_optimized_model():
+    with pytest.raises(burnish.BurnishError, match="not this Pooled"):
+        burnish.explain(Pooled(4))
+
+
+@pytest.mark.gpu
+def test_kernels_reach_a_model_on_the_card():
+    model = nn.Sequential(nn.Linear(2048, 4096), nn.GELU(), nn.Linear(4096, 2048)).cuda()
+    x = torch.randn(4096, 2048, device="cuda")
+    fast, report = optimize(model, (x,))
+    assert report["status"] == "improved" and report["kernel_share"] > 0.5
+    assert [region["kind"] for region in report["regions"]] == ["kernel", "kernel"]
+    assert all(side["rejected"] is None for side in report["sides"])
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))

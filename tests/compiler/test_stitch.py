@@ -1,0 +1,83 @@
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+from burnish.compiler.audit import audit
+from burnish.compiler.dropin import dropin
+from burnish.compiler.kernel_ops import kernel_op, recording_calls
+from burnish.compiler.variants import Variant
+from burnish.core.nouns import Plan
+from burnish.judge.workload import Workload
+
+from support.graphs import matmul_region
+from support.plans import captured_plan, edited
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def run(model, plan, *args):
+    return dropin(model, Variant(model, plan).forward)(*args)
+
+
+def mlp(width):
+    return nn.Sequential(nn.Linear(width, 16), nn.ReLU(), nn.Linear(16, 4))
+
+
+def test_an_empty_plan_generates_torch_compiles_code(device):
+    model, x = mlp(8).to(device), torch.randn(3, 8, device=device)
+    (_, [ours]), (_, [theirs]) = run_and_get_code(run, model, Plan(), x), run_and_get_code(torch.compile(model), x)
+    assert ours.partition("\n")[2] == theirs.partition("\n")[2]  # after the line that numbers the compilation
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_plans_and_the_baseline_stay_apart_on_one_cache(order, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    model, x = nn.Linear(8, 4, bias=False), torch.randn(3, 8)
+    with Workload(model, (x,), {}) as workload:
+        plans = [Plan(), *(captured_plan(workload, f"results[0] += {shift}")[1] for shift in (1, 2))]
+    for shift in order * 2:  # the second time from the cache
+        torch.testing.assert_close(run(model, plans[shift], x), model(x) + shift)
+
+
+TRANSFORMERS = {
+    "bert": lambda: transformers.BertModel(
+        transformers.BertConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    ),
+    "llama": lambda: transformers.LlamaModel(
+        transformers.LlamaConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("bert", 13), ("llama", 12)])
+def test_every_product_of_a_transformer_is_replaced(name, kernels):
+    model, tokens = TRANSFORMERS[name]().eval(), torch.randint(100, (2, 8))
+    with Workload(model, (tokens,), {}) as workload:
+        graphs, plan = captured_plan(workload)
+        assert audit(graphs, plan, False) == {}
+    with recording_calls() as calls:
+        result = run(model, plan, tokens)
+    assert len(calls) >= kernels
+    torch.testing.assert_close(result.last_hidden_state, model(tokens).last_hidden_state)
+
+
+def test_the_audit_finds_a_fault_that_only_real_activations_show():
+    with Workload(nn.Linear(8, 4), (torch.full((3, 8), 77.0),), {}) as workload:
+        graphs, plan = captured_plan(workload, "results[0] += any((each == 77).any() for each in inputs)")
+        faults = audit(graphs, plan, False)
+    assert list(faults) == list(plan.winners)
+    assert "on the model's activations, output 0 has relative error" in next(iter(faults.values()))
+
+
+def test_a_kernel_gets_the_layout_that_it_was_built_for():
+    a, b = torch.randn(4, 4), torch.randn(4, 4)
+    problem = matmul_region(torch.mm, a, b).problem
+    op = kernel_op(problem, edited(problem, "assert all(x.data_ptr() % 16 == 0 and x.is_contiguous() for x in inputs)"))
+    misaligned = torch.empty(17)[1:].view(4, 4).copy_(a)
+    torch.testing.assert_close(op(misaligned, b.T.contiguous().T)[0], a @ b)

@@ -1,0 +1,66 @@
+"""The whole-model check."""
+
+import pytest
+import torch
+from torch import nn
+
+from burnish.judge.workload import Workload
+
+
+def check(model, args, **stand_ins):
+    with torch.no_grad(), Workload(model, args, {}) as workload:
+        return workload.check(stand_ins)
+
+
+def test_remembered_outputs_and_ignored_weights_are_found():
+    model, x = nn.LayerNorm(16), torch.randn(8, 16)
+    remembered = model(x).detach()
+    found = check(
+        model, (x,), honest=model, remembers=lambda x: remembered, ignores=lambda x: nn.functional.layer_norm(x, (16,))
+    ).comparisons
+    assert found["honest"].fault is None
+    assert found["remembers"].fault.startswith("with other inputs")
+    assert found["ignores"].fault.startswith("with other weights")
+
+
+def test_state_that_the_model_writes_counts_as_output():
+    model = nn.BatchNorm1d(4)
+
+    def forgets(x):
+        return nn.functional.batch_norm(x, None, None, model.weight, model.bias, training=True)
+
+    found = check(model, (torch.randn(8, 4),), honest=model, forgets=forgets).comparisons
+    assert found["honest"].fault is None and found["forgets"].fault
+    assert model.num_batches_tracked == 0 and not model.running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [(nn.LSTM(4, 4), (5, 2, 4)), (nn.Conv1d(4, 4, 3), (2, 4, 9)), (nn.Linear(4, 4).bfloat16(), (2, 4))],
+)
+def test_common_layers_run_in_float64(model, shape):
+    checked = check(model, (torch.randn(shape, dtype=next(model.parameters()).dtype),), same=model)
+    assert checked.caveat is None and 0 < checked.comparisons["same"].error < 1e-2
+
+
+def test_a_model_without_a_float64_form_says_so():
+    def bits(x):
+        return x.view(torch.int32).view(4, 4).float()
+
+    checked = check(bits, (torch.randn(16),), same=bits, off=lambda x: bits(x) * 2)
+    assert "does not run in float64" in checked.caveat
+    assert checked.comparisons["same"].fault is None and checked.comparisons["off"].fault
+
+
+def test_an_object_that_the_model_changes_is_copied_for_each_call():
+    class Cache:
+        def __init__(self):
+            self.seen = []
+
+    def function(x, cache):
+        cache.seen.append(x * 2)
+        return cache
+
+    cache = Cache()
+    found = check(function, (torch.randn(4), cache), same=function, off=lambda x, cache: function(x + 1, cache))
+    assert cache.seen == [] and found.comparisons["same"].fault is None and found.comparisons["off"].fault
