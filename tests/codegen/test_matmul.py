@@ -30,7 +30,11 @@ TILINGS = [
     PERSISTENT,
     replace(PERSISTENT, block_m=64, warps=4, block_k=32, splits=2, overlap=True),
 ]
-STREAMING = [replace(TMA, stream=True, swap=True), replace(POINTERS, stream=True, splits=2)]
+STREAMING = [
+    replace(TMA, stream=True, swap=True),
+    replace(POINTERS, stream=True, splits=2),
+    replace(PERSISTENT, stream=True),
+]
 
 
 def linear(x, weight, bias):
@@ -221,3 +225,11 @@ def test_the_persistent_form_compiles_without_spills(case):
     binaries = build(kernel(region, PERSISTENT), region.problem.inputs, HOPPER.arch)
     assert [binary.name for binary in binaries][-2:] == ["matmul_persistent", "repair"]
     assert [binary.objection(HOPPER) for binary in binaries] == [None] * len(binaries)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "dtype"), [(200, BF16), (24, BF16), (24, FP32)], ids=str)
+def test_a_sample_of_all_proposed_tilings(rows, dtype):
+    region = matmul_region(swiglu, *(meta(count, 1096, dtype=dtype) for count in (rows, 840, 840)))
+    for tiling in random.Random(0).sample(tilings(describe(region.nodes, False), require(POINTERS, "cuda")), 8):
+        assert_accepted(region, tiling, "cuda")

@@ -81,3 +81,13 @@ def test_a_kernel_gets_the_layout_that_it_was_built_for():
     op = kernel_op(problem, edited(problem, "assert all(x.data_ptr() % 16 == 0 and x.is_contiguous() for x in inputs)"))
     misaligned = torch.empty(17)[1:].view(4, 4).copy_(a)
     torch.testing.assert_close(op(misaligned, b.T.contiguous().T)[0], a @ b)
+
+
+def test_the_checked_and_the_timed_form_of_a_random_model_get_the_same_kernels():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 4), nn.Dropout()), torch.randn(3, 8)
+    with Workload(model, (x,), {}) as workload:
+        _, plan = captured_plan(workload)
+    for eager_random in (False, True):
+        with recording_calls() as calls:
+            dropin(model, Variant(model, plan, eager_random=eager_random).forward)(x)
+        assert len(calls) == 2

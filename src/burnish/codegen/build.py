@@ -43,6 +43,14 @@ def build(candidate: Candidate, inputs: Sequence[TensorSpec], arch: int, launche
     ]
 
 
+def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
+    """Do in this process all that a first call would, short of running. That work then needs no turn on the GPU."""
+    with triton_api.compiling_only(None) as kernels:
+        candidate.load()(*(spec.empty("meta") for spec in inputs))
+    for kernel in kernels:
+        triton_api.load_onto_device(kernel)
+
+
 def _registers_and_stack(cubin: bytes) -> tuple[int, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)

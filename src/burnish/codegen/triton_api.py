@@ -1,7 +1,8 @@
 """The one module that uses Triton's private API: compiling a module's kernels with no GPU context."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -13,28 +14,34 @@ from triton.runtime.jit import JITFunction
 
 
 @contextmanager
-def compiling_only(arch: int) -> Iterator[list[CompiledKernel]]:
-    """Inside, a launch compiles its kernel for `arch` into Triton's cache and adds it to the list. Nothing runs.
+def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
+    """Inside, a launch compiles its kernel into Triton's caches and adds it to the list. Nothing runs.
 
-    Triton derives signature and alignment from the arguments as usual, so meta tensors give the binary that a real
-    launch will look for.
+    It is compiled for `arch` with no GPU needed, or if that is None for the current GPU. Triton derives signature and
+    alignment from the arguments as usual, so meta tensors give the binary that a real launch will look for.
     """
     kernels: list[CompiledKernel] = []
     run: Callable[..., CompiledKernel] = JITFunction.run
+    thread = threading.current_thread()
 
-    def compile_only(function: JITFunction[Any], *args: Any, warmup: bool, **kwargs: Any) -> None:
+    def compile_only(function: JITFunction[Any], *args: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+        if threading.current_thread() is not thread:
+            return run(function, *args, warmup=warmup, **kwargs)
         kernels.append(run(function, *args, warmup=True, **kwargs))
+        return kernels[-1]
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{arch}",  # the key of Triton's in-memory cache
         get_current_stream=lambda device=None: 0,
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(JITFunction, "run", compile_only),
-    ):
+    offline = nullcontext() if arch is None else mock.patch.object(triton.runtime.driver, "_active", driver)
+    with offline, mock.patch.object(JITFunction, "run", compile_only):
         yield kernels
+
+
+def load_onto_device(kernel: CompiledKernel) -> None:
+    kernel._init_handles()
 
 
 def build_launcher(kernel: CompiledKernel) -> None:

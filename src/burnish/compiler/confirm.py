@@ -131,13 +131,13 @@ class Contest:
             self._workload.reset()
             launching = time.perf_counter()
             keep_busy(lead_s)
-            with recording_calls() as spans:
+            with recording_calls(timed=True) as spans:
                 start.record()
                 self._workload.run(model)
                 end.record()
             lead_s = 2 * (time.perf_counter() - launching)
             end.synchronize()
-        return float(sum(span[0].elapsed_time(span[1]) for span in spans if span) / start.elapsed_time(end))
+        return float(sum(before.elapsed_time(after) for before, after in spans) / start.elapsed_time(end))
 
 
 def _doubtful_half(entries: Sequence[Entry], wrong: bool) -> Sequence[Entry]:

@@ -1,6 +1,6 @@
 """Winning kernels as custom ops, which Inductor calls without looking inside."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 from burnish.core.nouns import Candidate, Problem
 from burnish.core.tensors import ALIGNMENT_BYTES, TensorSpec
 
-Span = tuple[torch.cuda.Event, torch.cuda.Event]
+Outputs = Sequence[torch.Tensor]
 
 _library = torch.library.Library("burnish", "FRAGMENT")
 _ops: dict[str, Any] = {}
-_spans: list[Span | None] | None = None
+_watch: Callable[[Callable[[], Outputs]], Outputs] | None = None
 
 
 def kernel_op(problem: Problem, kernel: Candidate) -> Any:
@@ -25,10 +25,7 @@ def kernel_op(problem: Problem, kernel: Candidate) -> Any:
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         placed = [_placed(tensor, spec) for tensor, spec in zip(inputs, problem.inputs, strict=True)]
-        if _spans is None:
-            return list(forward(*placed))
-        with _span(_spans, inputs[0].is_cuda):
-            return list(forward(*placed))
+        return list(_watch(lambda: forward(*placed)) if _watch else forward(*placed))
 
     def fake(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return [inputs[0].new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype) for spec in problem.outputs]
@@ -42,25 +39,29 @@ def kernel_op(problem: Problem, kernel: Candidate) -> Any:
 
 
 @contextmanager
-def recording_calls() -> Iterator[list[Span | None]]:
-    """Inside, each kernel's call adds an entry to the list: on a GPU, the events before and after it."""
-    global _spans
-    _spans = []
+def recording_calls(timed: bool = False) -> Iterator[list[list[torch.cuda.Event]]]:
+    """Inside, each kernel's call adds an entry to the list: if `timed`, the events before and after it."""
+    global _watch
+    calls: list[list[torch.cuda.Event]] = []
+
+    def watch(launch: Callable[[], Outputs]) -> Outputs:
+        calls.append([])
+        calls[-1] += [_now()] if timed else []
+        outputs = launch()
+        calls[-1] += [_now()] if timed else []
+        return outputs
+
+    _watch = watch
     try:
-        yield _spans
+        yield calls
     finally:
-        _spans = None
+        _watch = None
 
 
-@contextmanager
-def _span(spans: list[Span | None], on_gpu: bool) -> Iterator[None]:
-    span = (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) if on_gpu else None
-    spans.append(span)
-    if span:
-        span[0].record()
-    yield
-    if span:
-        span[1].record()
+def _now() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def _placed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

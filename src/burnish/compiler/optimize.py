@@ -1,12 +1,14 @@
 """`burnish.optimize`: the stages in order, and what is left standing if one of them fails or is interrupted."""
 
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 
+from burnish.codegen.build import preload
 from burnish.compiler.audit import audit
 from burnish.compiler.capture import Capture, capture
 from burnish.compiler.confirm import Contest
@@ -18,6 +20,7 @@ from burnish.core import torch_api
 from burnish.core.errors import BurnishError, summarize
 from burnish.core.progress import Progress
 from burnish.core.tensors import TensorSpec, is_static
+from burnish.judge import checks
 from burnish.judge.lease import Lease
 from burnish.judge.settings import tf32_allowed
 from burnish.judge.workload import Model, Workload
@@ -64,10 +67,13 @@ def optimize(
     workload = Workload(unwrap(model), args, kwargs or {})
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to give up accuracy
         stack.enter_context(torch_api.roomy_recompile_limits())
         if workload.device.type == "cuda":
             stack.enter_context(torch.cuda.device(workload.device))
             shared_zygote()
+            checks.warm_up(workload.device)
         run = _Run(workload, budget, Progress(progress))
         with run.lease.hold():
             stack.enter_context(workload)
@@ -139,6 +145,9 @@ class _Run:
             return
         self._progress("checking the winners on the model's activations")
         try:
+            for key, winner in plan.winners.items():
+                if winner.kind == "kernel":
+                    preload(winner, self._planner.entries[key].problem.inputs)
             with self.lease.hold():
                 faults = audit(self._capture.graphs, plan, self._tf32)
         except Exception as error:

@@ -1,5 +1,6 @@
 """Cuts a graph into the regions that a template can compute."""
 
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch.fx import Graph, Node
 from burnish.codegen.matmul import match
 from burnish.codegen.pointwise import is_pointwise
 from burnish.compiler.regions import Region
-from burnish.core.graphs import Product, value
+from burnish.core.graphs import Product, is_random, value
 
 aten = torch.ops.aten
 _LONGEST_SOFTMAX = 48  # nodes between attention's two products, with scaling, masking and casts
@@ -30,7 +31,7 @@ def partition(graph: Graph, tf32: bool) -> list[Site]:
     products = [product for product in map(Product.of, graph.nodes) if product]
     attention = {node for product in products for node in _attention_from(product)}
     products = [each for each in products if each.node not in attention and value(each.node).dtype in match.DTYPES]
-    taken: set[Node] = set()
+    taken = _random_work(graph)
     sites = []
     for product in reversed(products):
         if product.node in taken or not product.node.users:
@@ -43,6 +44,20 @@ def partition(graph: Graph, tf32: bool) -> list[Site]:
         alone = [Region((each.node,), tf32) for each in group if len(nodes) > 1]
         sites.append(Site((Region(tuple(nodes), tf32), *alone)))
     return sites[::-1]
+
+
+def _random_work(graph: Graph) -> set[Node]:
+    """Random ops and the pointwise work on their results, which no epilogue takes.
+
+    A model's values are checked with eager's random ops, and it is timed with Inductor's. Both must get the same
+    regions, and dropout is one op in the first graph and several in the second.
+    """
+    found: set[Node] = set()
+    for node in graph.nodes:
+        follows = not found.isdisjoint(node.all_input_nodes) and (node.target is operator.getitem or is_pointwise(node))
+        if follows or is_random(node.target):
+            found.add(node)
+    return found
 
 
 def _attention_from(product: Product) -> list[Node]:

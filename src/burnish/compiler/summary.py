@@ -23,8 +23,10 @@ class SideSummary:
     @classmethod
     def of(cls, side: Side) -> "SideSummary":
         found = side.comparison
-        errors = (found.error, found.eager_error) if found else (None, None)
-        return cls(side.variant.name, side.ms if side.times and not side.fault else None, *errors, side.fault)
+        error, eager_error = (found.error, found.eager_error) if found else (None, None)
+        return cls(
+            side.variant.name, side.ms if side.times and not side.fault else None, error, eager_error, side.fault
+        )
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,7 @@ class Variant:
                 for _ in range(_WARM_UP_CALLS - 1):
                     workload.reset()
                     self._runs, compiled = 0, len(self._graphs)
-                    with (
-                        _counting_replays() as replays,
-                        nullcontext([]) if self.cuda_graphs else recording_calls() as calls,
-                    ):
+                    with _counting_replays() as replays, recording_calls() as calls:
                         workload.run(model)
         except Exception as error:
             return f"it raised {summarize(error)}"

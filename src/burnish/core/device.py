@@ -29,7 +29,7 @@ class Card:
             return cls(_cpu_name(), 0, torch.get_num_threads(), 0, _cpu_cache_bytes())
         found = torch.cuda.get_device_properties(device)
         arch = 10 * found.major + found.minor
-        shared_bytes = found.shared_memory_per_block_optin
+        shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(found.name, arch, found.multi_processor_count, shared_bytes, found.L2_cache_size)
 
     @property

@@ -56,6 +56,12 @@ def is_reshape(node: Node) -> bool:
     return node.target in RESHAPES
 
 
+def is_random(op: Any) -> bool:
+    """Attention and recurrent ops carry the tag whether or not they drop anything, and do not return what they drew."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_tagged and not any(word in op.name() for word in ("attention", "rnn"))
+
+
 def share_views(graph: Graph) -> None:
     """Merge equal views and casts of a tensor. Each linear layer makes its own, which hides a shared input."""
     first: dict[tuple[object, ...], Node] = {}

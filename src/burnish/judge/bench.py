@@ -12,7 +12,7 @@ import torch
 
 from burnish.core import torch_api
 from burnish.core.nouns import Candidate, Forward, Problem, Verdict
-from burnish.judge.checks import Trial, check_on_drawn_inputs
+from burnish.judge import checks
 from burnish.judge.inputs import draw
 from burnish.judge.settings import allowing_tf32
 from burnish.judge.timing import Timer, speedup
@@ -23,8 +23,14 @@ PROTOCOL = 1
 _RACE_S = 0.15
 
 
+def _select(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 class _Bench:
     def __init__(self, problem: Problem, device: torch.device) -> None:
+        _select(device)
         self.problem, self.device = problem, device
         self._forwards: dict[Candidate | None, Forward] = {}
 
@@ -40,8 +46,8 @@ class _Bench:
         return self._forwards[candidate]
 
     @functools.cached_property
-    def trial(self) -> Trial:
-        return Trial(self.problem, draw(self.problem.inputs, "normal", self.device))
+    def trial(self) -> checks.Trial:
+        return checks.Trial(self.problem, draw(self.problem.inputs, "normal", self.device))
 
     def race(self, candidates: Sequence[Candidate | None]) -> list[list[float]]:
         calls = {
@@ -56,8 +62,8 @@ _bench = functools.lru_cache(maxsize=1)(_Bench)
 
 def warm_up(device: torch.device) -> None:
     """Pay for imports, the CUDA context and Inductor's first compilation before any clock runs."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    _select(device)
+    checks.warm_up(device)
     matrix = torch.ones(16, 16, device=device)
     torch_api.compile_function(lambda x: ((x @ x).relu(),), [matrix])(matrix)
 
@@ -87,7 +93,7 @@ def decide(problem: Problem, device: torch.device, candidate: Candidate) -> Verd
     """Check on every distribution, and time against the baseline afresh: the best of many was partly the luckiest."""
     bench = _bench(problem, device)
     with allowing_tf32(problem.tf32):
-        found = check_on_drawn_inputs(problem, candidate, bench.forward(candidate), device)
+        found = checks.check_on_drawn_inputs(problem, candidate, bench.forward(candidate), device)
         if found.fault:
             return Verdict(False, found.fault, found.error, found.eager_error)
         theirs, ours = bench.race([None, candidate])

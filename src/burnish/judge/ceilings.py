@@ -20,7 +20,7 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     for name, (dtype, side) in sides.items():
         matrix = torch.randn(side, side, dtype=dtype, device=device, generator=generator)
         calls[name] = partial(torch.mm, matrix, matrix.T)
-    with allowing_tf32(False):
+    with allowing_tf32(False), torch.cuda.device(device if on_gpu else -1):
         samples = Timer(device).race(calls, seconds=0.1, with_host=False)
     seconds = {name: statistics.median(times) / 1e3 for name, times in samples.items()}
     rates = {name: 2 * side**3 / seconds[name] for name, (_, side) in sides.items()}

@@ -66,6 +66,16 @@ def check_on_drawn_inputs(
     )
 
 
+def warm_up(device: torch.device) -> None:
+    """Load the device code behind drawing and comparing, which takes seconds and needs no turn on the device."""
+    spec = TensorSpec((64, 64), (64, 1), torch.float32)
+    for distribution in DISTRIBUTIONS:
+        (matrix,) = draw([spec], distribution, device)
+    compare([matrix @ matrix], [matrix @ matrix.T], [matrix.double() @ matrix.double()], strict=False)
+    compare([matrix], [matrix], None)
+    _fingerprint(matrix)
+
+
 def _fingerprint(tensor: torch.Tensor) -> int:
     """A checksum of the bits, where a copy of a large input would cost too much memory."""
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.graphs import is_random
 from burnish.core.torch_api import OpOverload, TorchDispatchMode, schema_arguments, tree_map, written_arguments
 
 aten = torch.ops.aten
@@ -19,11 +20,6 @@ def widen(item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return item.to(_WIDER.get(item.dtype, item.dtype))
     return _WIDER.get(item, item) if isinstance(item, torch.dtype) else item
-
-
-def _is_random(op: OpOverload) -> bool:
-    # Attention and recurrent ops carry the tag whether or not they drop anything, and do not return what they drew.
-    return torch.Tag.nondeterministic_seeded in op.tags and not any(word in op.name() for word in ("attention", "rnn"))
 
 
 def _drops_inside(op: OpOverload, args: Any) -> bool:
@@ -41,8 +37,8 @@ class RecordDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        self.saw_randomness |= _is_random(op) or _drops_inside(op, args)
-        if _is_random(op):
+        self.saw_randomness |= is_random(op) or _drops_inside(op, args)
+        if is_random(op):
             self.draws.append((result[1] if op is aten.native_dropout.default else result).clone())
         return result
 
@@ -58,7 +54,7 @@ class Float64(TorchDispatchMode):
         if op.is_view:
             return op(*args, **(kwargs or {}))
         args, kwargs = tree_map(widen, (args, kwargs or {}))
-        if not _is_random(op):
+        if not is_random(op):
             return tree_map(widen, op(*args, **kwargs))
         draw = next(self._draws, None)
         if draw is None:

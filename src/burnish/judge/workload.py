@@ -77,6 +77,7 @@ class Workload:
         self._journal.undo()
         self._attributes.undo()
         self._random.undo()
+        torch.clear_autocast_cache()  # it would keep casts of weights that were swapped in
 
     def run(self, model: Model, call: _Call | None = None) -> Any:
         args, kwargs = call or self.call

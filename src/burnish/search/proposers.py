@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
+from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.render import render
 from burnish.codegen.matmul.space import tilings
 from burnish.codegen.matmul.spec import describe
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate
 
-MOST_CANDIDATES = 10
-_MOST_OF_A_FAMILY = 4  # the estimate ranks well within a family of kernels and less well between families
+_LEAST_CANDIDATES, _MOST_CANDIDATES = 4, 8
+_REACH = 1.25  # beyond this factor of the best estimate, no tiling has been seen to win
+_MOST_OF_A_FAMILY = 3  # the estimate ranks well within a family of kernels and less well between families
 
 
 def matmul_candidates(nodes: Sequence[Node], tf32: bool, card: Card) -> list[Candidate]:
@@ -20,9 +22,14 @@ def matmul_candidates(nodes: Sequence[Node], tf32: bool, card: Card) -> list[Can
     matmul = describe(nodes, tf32)
     families: Counter[object] = Counter()
     chosen = []
-    for tiling in tilings(matmul, card):
+    ranked = tilings(matmul, card)
+    times = [estimate_us(tiling.oriented(matmul), tiling, card) for tiling in ranked]
+    hopeful = sum(time <= _REACH * times[0] for time in times)
+    for tiling in ranked:
+        if len(chosen) >= _LEAST_CANDIDATES and tiling not in ranked[:hopeful]:
+            break
         family = (tiling.form, tiling.swap, tiling.stream, tiling.splits > 1)
         families[family] += 1
         if families[family] <= _MOST_OF_A_FAMILY:
             chosen.append(tiling)
-    return [Candidate(str(tiling), "kernel", render(matmul, tiling, card)) for tiling in chosen[:MOST_CANDIDATES]]
+    return [Candidate(str(tiling), "kernel", render(matmul, tiling, card)) for tiling in chosen[:_MOST_CANDIDATES]]

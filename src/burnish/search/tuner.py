@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import triton
 
-from burnish.codegen.build import Binary
+from burnish.codegen.build import Binary, preload
 from burnish.core import source
 from burnish.core.device import Card, Ceilings
 from burnish.core.nouns import Candidate, Outcome, Problem, Verdict
@@ -132,7 +132,8 @@ class Tuner:
         self._wait(self._executor.warm, self._deadline)
         self._judge(bench.prepare, problem, device, None, compiling=True)
         # Once something is built, the other builds may take half of the time left, so that some remains to judge.
-        built, patience = [], (self._clock() + self._deadline) / 2
+        built: list[Candidate] = []
+        patience = (self._clock() + self._deadline) / 2
         for candidate in task.candidates:
             try:
                 objection = attempt(candidate, self._objection, task, candidate, patience if built else self._deadline)
@@ -181,7 +182,10 @@ class Tuner:
             self._judge(bench.prepare, task.problem, self._lease.device, candidate, compiling=True)
             return None
         binaries = self._wait(task.builds[candidate], deadline)
-        return next(filter(None, (binary.objection(self.card) for binary in binaries)), None)
+        objection = next(filter(None, (binary.objection(self.card) for binary in binaries)), None)
+        if not objection:
+            self._judge(preload, candidate, task.problem.inputs, compiling=True)
+        return objection
 
     @cached_property
     def _ceilings(self) -> Ceilings:

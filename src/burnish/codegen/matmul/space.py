@@ -8,13 +8,12 @@ import torch
 
 from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.spec import Matmul
-from burnish.codegen.matmul.tiling import BARRIER_BYTES, Tiling, cdiv
+from burnish.codegen.matmul.tiling import BARRIER_BYTES, SWIZZLE_BYTES, WARPGROUP_ROWS, Tiling, cdiv
 from burnish.core.device import Card
 
 BLOCKS = (16, 32, 64, 128, 256)
 SKINNY = 256  # rows up to which the other operand's bytes, not arithmetic, set the time
 MOST_STAGES = 6
-WARPGROUP_ROWS = 64  # the height of one wgmma
 
 
 def tilings(matmul: Matmul, card: Card) -> list[Tiling]:
@@ -39,11 +38,11 @@ def _shapes(matmul: Matmul, card: Card) -> Iterator[Tiling]:
             depths = (32, 64) if split or not tma else (64, 128, 256)
             sizes = (_blocks(oriented.m, BLOCKS), _blocks(oriented.n, BLOCKS), _blocks(matmul.k, depths))
             for block_m, block_n, block_k in itertools.product(*sizes):
-                if (warps := _warps(oriented, block_m, block_n)) is None or (swap and block_m < WARPGROUP_ROWS):
+                if (warps := _warps(oriented, block_m, block_n, stream)) is None or (swap and block_m < WARPGROUP_ROWS):
                     continue
                 tiling = Tiling("tiled", block_m, block_n, block_k, warps, 0, tma=tma, swap=swap, stream=stream)
                 yield tiling
-                if card.arch == 90 and tma and not stream and _suits_wgmma(tiling, oriented):
+                if card.arch == 90 and tma and _suits_wgmma(tiling, oriented):
                     yield replace(tiling, form="persistent", warps=4 if block_m == WARPGROUP_ROWS else 8)
 
 
@@ -52,20 +51,22 @@ def _blocks(size: int, choices: tuple[int, ...]) -> list[int]:
     return [block for block in choices if block < 2 * size] or [choices[0]]
 
 
-def _warps(matmul: Matmul, block_m: int, block_n: int) -> int | None:
-    """The fewest warps that hold the sums: 128 registers a thread, or 64 where a split product keeps more copies."""
-    threads = (
-        block_m * block_n * matmul.products // (64 if matmul.dtype is torch.float32 and matmul.planes == 2 else 128)
-    )
+def _warps(matmul: Matmul, block_m: int, block_n: int, stream: bool) -> int | None:
+    """The fewest warps that hold the sums: 128 registers a thread, or 64 where each step has sums of its own."""
+    threads = block_m * block_n * matmul.products // (64 if matmul.planes == 2 or stream else 128)
     return 4 if threads <= 128 else 8 if threads <= 256 and block_m > WARPGROUP_ROWS else None
 
 
 def _suits_wgmma(tiling: Tiling, matmul: Matmul) -> bool:
-    """Two products become one wgmma only if they share the left operand and each is whole swizzle rows wide."""
-    width = tiling.block_n * len(matmul.rights)
-    shares_left = len(matmul.lefts) == 1 and (matmul.products == 1 or tiling.block_n >= 64)
-    fits = width <= 256 and (tiling.block_m > WARPGROUP_ROWS or matmul.planes == 1 or width <= 128)
-    return shares_left and fits and tiling.block_m >= WARPGROUP_ROWS
+    """Two products become one wgmma, if they share the left operand and their right tiles join up in shared memory.
+
+    A tile lies there as panels one swizzled row wide. Two join if each is one panel along K, or whole panels along N.
+    """
+    width, panel = tiling.block_n * len(matmul.rights), SWIZZLE_BYTES // 2
+    along_k = matmul.dtype is torch.float32 or matmul.rights[0].inner_major
+    joins = matmul.products == 1 or (tiling.block_n >= panel and (tiling.block_k <= panel or not along_k))
+    fits = width <= (128 if matmul.planes == 2 or tiling.stream else 256)
+    return len(matmul.lefts) == 1 and joins and fits and tiling.block_m >= WARPGROUP_ROWS
 
 
 def _divisions(tiling: Tiling, matmul: Matmul, card: Card) -> Iterator[Tiling]:

@@ -108,7 +108,7 @@ def describe(nodes: Sequence[Node], tf32: bool) -> Matmul:
     inputs = {node: f"in{index}" for index, node in enumerate(inputs_of(nodes))}
     names: dict[Node, str] = {}
     loads: dict[tuple[Node, Access], Side] = {}
-    lines = []
+    lines: list[str] = []
 
     def load(source: Node, user: Node) -> str:
         access = Access.of(value(source), shape(user), frame)
