@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
+from burnish.codegen.build import preload
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
 from burnish.core import torch_api
@@ -72,6 +73,8 @@ def baselines(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
 def measure(problem: Problem, candidates: list[Candidate], lease: Lease) -> dict[str, object]:
     timer, inputs = Timer(lease.device), draw(problem.inputs, "normal", lease.device)
     theirs = baselines(inputs)
+    for each in candidates:
+        preload(each, problem.inputs)
     ours = {each.name: partial(each.load(), *inputs) for each in candidates}
     with lease.hold():
         screened = timer.race(ours, 0.1, with_host=False)

@@ -11,12 +11,13 @@ from support import interpreter
 from support.graphs import kernel, matmul_region
 
 UNARY = (
-    ["abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "floor", "lgamma", "log", "log10", "log1p", "log2", "neg", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "isnan", "isinf", "nan_to_num"]
+    "abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor lgamma log log10 log1p "
+    "log2 neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc isnan isinf nan_to_num"
 )
 ACTIVATIONS = [F.silu, F.gelu, F.mish, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.elu, F.softplus, F.relu6]
 
 GROUPS = {
-    "unary": lambda y, z: [getattr(torch, name)(y) for name in UNARY],
+    "unary": lambda y, z: [getattr(torch, name)(y) for name in UNARY.split()],
     "activations": lambda y, z: [*(each(y) for each in ACTIVATIONS), F.gelu(y, approximate="tanh"), F.logsigmoid(y)],
     "binary": lambda y, z: [
         *(

@@ -82,6 +82,15 @@ def test_a_whole_model_may_flip_a_few_rows_and_a_region_may_not():
     assert compare([many_rows], [exact.float()], [exact], strict=False).fault
 
 
+def test_nan_may_stand_for_infinity_only_as_often_as_the_references_dispute_it():
+    exact = torch.full((100,), torch.inf, dtype=torch.float64)
+    one, ten = (changed(exact.float(), slice(count), 0) for count in (1, 10))  # inf * 0 is NaN
+    assert compare([one], [exact.float()], [exact]).fault
+    assert not compare([one], [one.flip(0)], [exact]).fault
+    assert compare([ten], [one.flip(0)], [exact]).fault
+    assert compare([one.nan_to_num(0, torch.inf)], [one.flip(0)], [exact]).fault
+
+
 def test_indices_have_no_relative_tolerance():
     indices = torch.arange(10**9, 10**9 + 8)
     assert "differs in 8 of 8" in compare([indices + 1], [indices], [indices]).fault

@@ -64,3 +64,15 @@ def test_an_object_that_the_model_changes_is_copied_for_each_call():
     cache = Cache()
     found = check(function, (torch.randn(4), cache), same=function, off=lambda x, cache: function(x + 1, cache))
     assert cache.seen == [] and found.comparisons["same"].fault is None and found.comparisons["off"].fault
+
+
+def test_higher_order_ops_and_parts_that_the_model_compiles():
+    graphs = []
+    inner = torch.compile(lambda x: x.sin(), backend=lambda module, _: graphs.append(module) or module)
+
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.exp(), lambda x: x.cos(), (inner(x),))
+
+    checked = check(function, (torch.randn(4, 4),), same=function)
+    assert checked.caveat is None and checked.comparisons["same"].fault is None
+    assert graphs, "the model's own torch.compile no longer compiles"

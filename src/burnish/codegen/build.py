@@ -35,8 +35,7 @@ def build(candidate: Candidate, inputs: Sequence[TensorSpec], arch: int, launche
     """Fill Triton's cache with every kernel that `candidate` launches, and with their launch stubs if asked."""
     with triton_api.compiling_only(arch) as kernels:
         candidate.load()(*(spec.empty("meta") for spec in inputs))
-    if launchers:
-        for kernel in kernels:
+        for kernel in kernels if launchers else ():
             triton_api.build_launcher(kernel)
     return [
         Binary(kernel.name, *_registers_and_stack(kernel.asm["cubin"]), kernel.metadata.shared) for kernel in kernels
@@ -47,8 +46,8 @@ def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
     """Do in this process all that a first call would, short of running. That work then needs no turn on the GPU."""
     with triton_api.compiling_only(None) as kernels:
         candidate.load()(*(spec.empty("meta") for spec in inputs))
-    for kernel in kernels:
-        triton_api.load_onto_device(kernel)
+        for kernel in kernels:
+            triton_api.load_onto_device(kernel)
 
 
 def _registers_and_stack(cubin: bytes) -> tuple[int, int]:

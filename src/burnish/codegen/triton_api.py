@@ -12,6 +12,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
+from burnish.core.home import home
+
 
 @contextmanager
 def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
@@ -36,7 +38,9 @@ def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     offline = nullcontext() if arch is None else mock.patch.object(triton.runtime.driver, "_active", driver)
-    with offline, mock.patch.object(JITFunction, "run", compile_only):
+    with offline, mock.patch.object(JITFunction, "run", compile_only), triton.knobs.cache.scope():
+        # Inductor points Triton's cache elsewhere once it has run, so processes would not find each other's binaries.
+        triton.knobs.cache.dir = str(home() / "triton")
         yield kernels
 
 

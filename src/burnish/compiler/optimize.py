@@ -80,7 +80,7 @@ def optimize(
         run.go()
     contest = run.contest
     variant = (contest.winner or contest.baseline).variant
-    may_compile = variant.plan is not None and not contest.baselines[1].fault
+    may_compile = variant.plan is not None and any(not side.fault for side in contest.baselines[1:])
     return cast(AnyModel, dropin(workload.model, Runtime(workload, variant, run.summary(), may_compile)))
 
 

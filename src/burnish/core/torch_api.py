@@ -11,16 +11,28 @@ from torch.fx import Graph, GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["OpOverload", "tree_leaves", "tree_map"]
 
 _RECOMPILE_LIMIT = 4096
 
 
+class Interceptor(TorchDispatchMode):
+    """Sees every op of eager code. A higher-order op, such as `torch.cond`, is seen as one op without a schema."""
+
+    supports_higher_order_operators = True
+
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(op, args, kwargs or {})
+
+
 def schema_arguments(op: Any) -> list[Any]:
-    return list(op._schema.arguments)
+    return list(op._schema.arguments) if isinstance(op, OpOverload) else []
 
 
-def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The tensors that a call changes. Batch norm's schemas do not own up to the running statistics."""
     schema = schema_arguments(op)
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | dict(kwargs)
@@ -93,12 +105,12 @@ def lower_only(
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
-    seen: list[GraphModule] = []
+    seen: list[GraphModule] = []  # the bodies of higher-order ops, and last the graph itself
 
     def interpret(*_: Any, **__: Any) -> Callable[[list[Any]], Any]:
         def run(arguments: list[Any]) -> Any:
-            on_run(seen[0], list(arguments))
-            return seen[0](*arguments)
+            on_run(seen[-1], list(arguments))
+            return seen[-1](*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from burnish.core.graphs import is_random
-from burnish.core.torch_api import OpOverload, TorchDispatchMode, schema_arguments, tree_map, written_arguments
+from burnish.core.torch_api import Interceptor, schema_arguments, tree_map, written_arguments
 
 aten = torch.ops.aten
 
@@ -22,12 +22,12 @@ def widen(item: Any) -> Any:
     return _WIDER.get(item, item) if isinstance(item, torch.dtype) else item
 
 
-def _drops_inside(op: OpOverload, args: Any) -> bool:
+def _drops_inside(op: Any, args: Any) -> bool:
     given = zip(schema_arguments(op), args, strict=False)
     return any(argument.name in ("dropout", "dropout_p") and rate > 0 for argument, rate in given)
 
 
-class RecordDraws(TorchDispatchMode):
+class RecordDraws(Interceptor):
     """Keeps what each random op of an eager run drew."""
 
     def __init__(self) -> None:
@@ -35,25 +35,25 @@ class RecordDraws(TorchDispatchMode):
         self.draws: list[torch.Tensor] = []
         self.saw_randomness = False
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
         self.saw_randomness |= is_random(op) or _drops_inside(op, args)
         if is_random(op):
             self.draws.append((result[1] if op is aten.native_dropout.default else result).clone())
         return result
 
 
-class Float64(TorchDispatchMode):
+class Float64(Interceptor):
     """Widens every op's operands. Tensors that the code writes to must be float64 already, or the write is lost."""
 
     def __init__(self, draws: Iterable[torch.Tensor] = ()) -> None:
         super().__init__()
         self._draws = iter(draws)
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.is_view:
-            return op(*args, **(kwargs or {}))
-        args, kwargs = tree_map(widen, (args, kwargs or {}))
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if getattr(op, "is_view", False):
+            return op(*args, **kwargs)
+        args, kwargs = tree_map(widen, (args, kwargs))
         if not is_random(op):
             return tree_map(widen, op(*args, **kwargs))
         draw = next(self._draws, None)

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from burnish.core.torch_api import OpOverload, TorchDispatchMode, tree_leaves, written_arguments
+from burnish.core.torch_api import Interceptor, tree_leaves, written_arguments
 
 
 def _dense_tensors(tree: Any) -> list[torch.Tensor]:
@@ -18,7 +18,7 @@ def _dense_tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if type(leaf) in plain and leaf.layout == torch.strided]
 
 
-class Journal(TorchDispatchMode):
+class Journal(Interceptor):
     """Notes the tensors that a run finds rather than makes, and copies each before it is first written.
 
     That covers buffers, inputs and a function's closure alike, and costs no memory for weights that are only read.
@@ -31,15 +31,15 @@ class Journal(TorchDispatchMode):
         self._made_storages: set[int] = set()
         self._backups: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = _dense_tensors((args, kwargs))
         if op is not torch.ops.aten.lift_fresh.default:  # whose operand `torch.tensor` has just made
             self.found.update({id(tensor): tensor for tensor in operands if tensor not in self._made})
-        for tensor in _dense_tensors(written_arguments(op, args, kwargs or {})):
+        for tensor in _dense_tensors(written_arguments(op, args, kwargs)):
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in self._made_storages and storage.data_ptr() not in self._backups:
                 self._backups[storage.data_ptr()] = (storage, storage.clone())
-        result = op(*args, **(kwargs or {}))
+        result = op(*args, **kwargs)
         aliased = {tensor.untyped_storage().data_ptr() for tensor in operands}
         for tensor in _dense_tensors(result):
             if id(tensor) not in self.found:

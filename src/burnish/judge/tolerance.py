@@ -103,7 +103,8 @@ class _Errors:
     """One tensor's distance from the exact one, gathered by row and by column.
 
     Only elements that are finite in both references are measured. Where both have the same NaN or infinity, the
-    tensor must have it too. Where they disagree, eager overflowed or float64 did, and anything goes.
+    tensor must have it too. But infinity times a number that may underflow is NaN or infinite by luck, so the tensor
+    may confuse the two about as often as the references do. Where only one of them overflowed, anything goes.
     """
 
     def __init__(self, tensor: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> None:
@@ -113,20 +114,23 @@ class _Errors:
             each.detach().reshape(-1, width).split(max(1, _CHUNK_ELEMENTS // width)) for each in (tensor, eager, exact)
         )
         self.tiny = torch.finfo(eager.dtype).tiny
-        misplaced, rows, cols = [], [], []
+        counts, rows, cols = [], [], []
         for got, near, true in zip(*chunks, strict=True):
             got, rounded = got.double(), true.to(near.dtype).double()
             near = near.double()
             finite = near.isfinite() & rounded.isfinite()
-            expected = (near.isnan() & rounded.isnan() & ~got.isnan()) | (
-                near.isinf() & (near == rounded) & (got != near)
-            )
-            misplaced.append((expected | (finite & ~got.isfinite())).sum())
+            agreed = (near.isnan() & rounded.isnan()) | (near.isinf() & (near == rounded))
+            same = (got.isnan() & near.isnan()) | (got == near)
+            misplaced = (agreed & got.isfinite()) | (finite & ~got.isfinite())
+            confused = agreed & ~got.isfinite() & ~same
+            disputed = ~agreed & ~near.isfinite() & ~rounded.isfinite()
+            counts.append(torch.stack([misplaced.sum(), confused.sum(), disputed.sum()]))
             error, size = torch.where(finite, got - true, 0).abs(), torch.where(finite, true, 0).abs().double()
             support = size > 0
             rows.append([error.amax(1), size.amax(1), support.sum(1), error.square().sum(1), size.square().sum(1)])
             cols.append([error.amax(0), size.amax(0), support.sum(0)])
-        self.misplaced = int(torch.stack(misplaced).sum())
+        wrong, mixed_up, unsure = torch.stack(counts).sum(0).tolist()
+        self.misplaced: int = wrong + (mixed_up if mixed_up > MULTIPLE * unsure else 0)
         *self.rows, self.row_squares, self.exact_squares = (torch.cat(parts) for parts in zip(*rows, strict=True))
         errors, sizes, supports = (torch.stack(parts) for parts in zip(*cols, strict=True))
         self.cols = [errors.amax(0), sizes.amax(0), supports.sum(0)]

@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -41,10 +43,12 @@ class Zygote:
                 start_new_session=True,  # Ctrl-C is for the owner to handle
             )
         self._control.send(prepare)
+        self._owner = os.getpid()
+        weakref.finalize(self, _end, self._control, self._process)
 
     @property
     def alive(self) -> bool:
-        return not self._control.closed and self._process.poll() is None
+        return self._owner == os.getpid() and not self._control.closed and self._process.poll() is None
 
     def fork(self) -> tuple[int, Connection]:
         ours, theirs = Pipe()
@@ -66,6 +70,12 @@ class Zygote:
             except BaseException:  # interrupted half way, so the next answer would belong to this question
                 self._control.close()
                 raise
+
+
+def _end(control: Connection, process: subprocess.Popen[bytes]) -> None:
+    control.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(timeout=1)
 
 
 class Worker:

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from burnish.core.errors import BurnishError, blame, summarize
-from burnish.core.torch_api import tree_leaves, tree_map
+from burnish.core.torch_api import Interceptor, tree_leaves, tree_map
 from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.inputs import perturbed, varied
 from burnish.judge.state import Attributes, Journal, RandomState, swapped
@@ -55,8 +55,9 @@ class Workload:
         """The tensors that the model reads besides its inputs."""
 
     def __enter__(self) -> "Workload":
+        record = RecordDraws()
         try:
-            with self._journal, RecordDraws() as record:
+            with _intercepted(self._journal, record):
                 self.run(self.model)
         except Exception as error:
             raise BurnishError(
@@ -116,13 +117,11 @@ class Workload:
         journal, record = Journal(), RecordDraws()
         watched = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
 
-        def observe(model: Model, call: _Call = call, modes: Sequence[Any] = ()) -> list[torch.Tensor]:
+        def observe(model: Model, call: _Call = call, modes: Sequence[Interceptor] = ()) -> list[torch.Tensor]:
             """The outputs, and what the call left in the tensors that it wrote."""
             self.reset()
             try:
-                with ExitStack() as stack:
-                    for mode in modes:
-                        stack.enter_context(mode)
+                with _intercepted(*modes):
                     results = _tensors_in(self.run(model, call))
                 now = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
                 results += [tensor for tensor, original in zip(now, watched, strict=True) if id(original) in written]
@@ -163,6 +162,16 @@ class Workload:
                 comparisons[name] = Comparison(f"it raised {summarize(error)}")
         self.reset()
         return Checked(comparisons, caveat)
+
+
+@contextmanager
+def _intercepted(*modes: Interceptor) -> Iterator[None]:
+    """Parts that the model compiles itself run eagerly inside. Dynamo would otherwise give up on them for good."""
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(mode)
+        yield
 
 
 def _widened(leaf: Any) -> Any:

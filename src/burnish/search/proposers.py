@@ -9,6 +9,7 @@ from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.render import render
 from burnish.codegen.matmul.space import tilings
 from burnish.codegen.matmul.spec import describe
+from burnish.codegen.matmul.tiling import Tiling
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate
 
@@ -21,7 +22,7 @@ def matmul_candidates(nodes: Sequence[Node], tf32: bool, card: Card) -> list[Can
     """The few tilings that are worth compiling for a matmul region, best guess first."""
     matmul = describe(nodes, tf32)
     families: Counter[object] = Counter()
-    chosen = []
+    chosen: list[Tiling] = []
     ranked = tilings(matmul, card)
     times = [estimate_us(tiling.oriented(matmul), tiling, card) for tiling in ranked]
     hopeful = sum(time <= _REACH * times[0] for time in times)

@@ -1,0 +1,138 @@
+"""The commands, as a shell runs them."""
+
+import json
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "burnish"]
+PROBLEM = """\
+import torch
+print("a line for standard output")
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean(0)
+def get_init_inputs(): return [1024, 1024]
+def get_inputs(): return [torch.randn(1024, 1024)]
+"""
+
+
+def burnish(*arguments):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=900)
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def problem(tmp_path):
+    path = tmp_path / "pooled é.py"
+    path.write_bytes(b"\xef\xbb\xbf" + PROBLEM.replace("\n", "\r\n").encode())
+    return path
+
+
+def test_optimize_prints_json_and_nothing_else(problem):
+    done = burnish("optimize", problem, "--device", "cpu", "--budget", 300, "--json")
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and "capturing the model" in done.stderr
+    assert report["status"] == "improved" and report["ms"] < report["baseline"]["ms"] and report["speedup"] > 1
+    assert report["baseline"]["name"] in ("eager", "torch.compile") and report["regions"][0]["used"]
+
+
+def test_ctrl_c_gives_a_report(problem, home):
+    command = [*COMMAND, "optimize", str(problem), "--device", "cpu", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "compiling torch.compile" in line)
+        process.send_signal(signal.SIGINT)
+        stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode == 0 and "Traceback" not in stderr
+    assert "nterrupted" in json.loads(stdout)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (None, [], "does not exist"),
+        ("import torch", [], "does not define `Model`"),
+        (PROBLEM.replace("def get_inputs", "def inputs"), [], "does not define `get_inputs`"),
+        ("x = 1\ndef broken(:\n", [], "p.py:2: syntax error"),
+        ("import no_such_package", [], "No module named 'no_such_package'"),
+        (PROBLEM.replace("mean(0)", "mean(5)"), [], "p.py:5"),
+        (PROBLEM.replace("[1024, 1024]\n", "[]\n"), [], "Model(*get_init_inputs()) failed"),
+        (PROBLEM, ["--device", "tpu"], "Unknown device"),
+        (PROBLEM + "import time; time.sleep(600)", ["--timeout", "1"], "Raise --timeout"),
+        pytest.param(
+            PROBLEM,
+            ["--device", "cuda"],
+            "Pass --device cpu",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU"),
+        ),
+    ],
+    ids=range(10),
+)
+def test_bad_input_gives_one_message_and_status_2(tmp_path, text, options, message):
+    if text is not None:
+        (tmp_path / "p.py").write_text(text)
+    done = burnish("optimize", tmp_path / "p.py", "--json", *options)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
+def test_bench_has_a_row_for_each_failure_and_resumes(tmp_path, home):
+    folder, out = tmp_path / "set", tmp_path / "rows.jsonl"
+    folder.mkdir()
+    (folder / "1_crash.py").write_text("import os; os.abort()")
+    (folder / "2_empty.py").write_text("")
+    (folder / "10_good.py").write_text(PROBLEM)
+    arguments = ["bench", folder, "--out", out, "--device", "cpu", "--budget", 0, "--json"]
+
+    assert json.loads(burnish(*arguments, "--shard", "1/2", "--jobs", 2).stdout)["problems"] == 2
+    first = {row["problem"]: row for row in rows(out)}
+    assert "SIGABRT" in first["set/1_crash.py"]["error"] and first["set/10_good.py"]["status"] == "kept-baseline"
+
+    before = out.read_text() + '{"problem": "set/2_em'  # as a kill leaves it
+    out.write_text(before)
+    totals = json.loads(burnish(*arguments).stdout)
+    assert (totals["problems"], totals["failed"], totals["geomean"]) == (3, 2, 1.0)
+    assert "does not define" in json.loads(out.read_text().removeprefix(before))["error"]
+
+
+def test_bench_does_not_write_into_another_file(problem):
+    before = problem.read_bytes()
+    done = burnish("bench", problem, "--out", problem)
+    assert done.returncode == 2 and "is not a row" in done.stderr and problem.read_bytes() == before
+
+
+def test_doctor_measures_the_device():
+    findings = json.loads(burnish("doctor", "--json").stdout)
+    assert findings["ceilings"]["bytes_per_s"] > 1e8 and findings["ceilings"]["flops_per_s"]["fp32"] > 1e8
+    assert findings["card"]["name"] in burnish("doctor").stdout
+
+
+def test_importing_loads_no_torch_and_using_changes_no_setting():
+    code = """import sys, burnish.cli.main
+assert "torch" not in sys.modules
+import burnish, torch
+burnish.optimize, burnish.explain
+assert not torch.cuda.is_initialized() and torch.get_float32_matmul_precision() == "highest"
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path, problem):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", str(tmp_path), str(ROOT)]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    site = tmp_path / "site"
+    assert {file.name for file in site.rglob("*.j2")} == {file.name for file in (ROOT / "src").rglob("*.j2")}
+    code = f"import burnish.cli.main as cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"
+    command = [sys.executable, "-c", code, "optimize", str(problem), "--device", "cpu", "--budget", "300"]
+    assert "faster than" in subprocess.run(command, cwd=site, capture_output=True, text=True, check=True).stdout
