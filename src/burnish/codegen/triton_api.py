@@ -26,11 +26,11 @@ def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
     run: Callable[..., CompiledKernel] = JITFunction.run
     thread = threading.current_thread()
 
-    def compile_only(function: JITFunction[Any], *args: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+    def compile_only(function: JITFunction[Any], *args: Any, warmup: bool, **kwargs: Any) -> Any:
         if threading.current_thread() is not thread:
             return run(function, *args, warmup=warmup, **kwargs)
         kernels.append(run(function, *args, warmup=True, **kwargs))
-        return kernels[-1]
+        return None
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{arch}",  # the key of Triton's in-memory cache

@@ -66,5 +66,5 @@ def _now() -> torch.cuda.Event:
 
 def _placed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """A kernel has strides and alignment built in. Inductor keeps strides, but a weight may move to any address."""
-    aligned = spec.misalignment or not tensor.data_ptr() % ALIGNMENT_BYTES
+    aligned = tensor.data_ptr() % ALIGNMENT_BYTES == spec.misalignment * spec.dtype.itemsize
     return tensor if aligned and (tensor.stride() == spec.strides or spec.describes(tensor)) else spec.holding(tensor)

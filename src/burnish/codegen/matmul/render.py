@@ -14,6 +14,8 @@ from burnish.core.tensors import dtype_name
 
 PLANE_PITCH = 64  # fp16 elements: a plane's rows start on 128-byte cache lines
 SPLIT_BLOCK = 8192  # float32 elements that one program of the splitting pass holds in registers
+SUM_BLOCK = 512  # sums that one program finishes after split-K: few, so that a small result still fills the card
+SCAN_ROWS = 128  # whose marks one program of the repair reads: many, since nearly always it finds none and ends
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("burnish.codegen.matmul"),
@@ -64,6 +66,7 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
     # A strip is staged in shared memory for the copy engine, in two buffers if there is room, else stored directly.
     store_buffers = min(2, tiling.spare_bytes(matmul, card.shared_bytes) // tiling.store_bytes(matmul))
     staged = matmul.stored_matrices if store_buffers > 0 and tiling.splits == 1 else None
+    sum_cols = min(_next_power_of_2(matmul.n), 32 if tiling.swap else 128)  # swapped, the outputs run along rows
     context: dict[str, Any] = {
         "mm": matmul,
         "tiling": tiling,
@@ -79,6 +82,9 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
         "store_buffers": store_buffers,
         "load_args": [f"{tensor}_ptr" for tensor in dict.fromkeys(side.tensor for side in matmul.loads)],
         "store_args": [f"{side.tensor}_ptr" for side in matmul.stores],
+        "sum_rows": min(_next_power_of_2(matmul.m), SUM_BLOCK // sum_cols),
+        "sum_cols": sum_cols,
+        "scan_rows": SCAN_ROWS,
         "cdiv": cdiv,
         "next_power_of_2": _next_power_of_2,
     }

@@ -41,7 +41,8 @@ def _shapes(matmul: Matmul, card: Card) -> Iterator[Tiling]:
                 if (warps := _warps(oriented, block_m, block_n, stream)) is None or (swap and block_m < WARPGROUP_ROWS):
                     continue
                 tiling = Tiling("tiled", block_m, block_n, block_k, warps, 0, tma=tma, swap=swap, stream=stream)
-                yield tiling
+                if not split or warps * 32 * 64 >= block_m * block_n * matmul.products:  # or its guard would spill
+                    yield tiling
                 if card.arch == 90 and tma and _suits_wgmma(tiling, oriented):
                     yield replace(tiling, form="persistent", warps=4 if block_m == WARPGROUP_ROWS else 8)
 
