@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
@@ -38,10 +41,22 @@ def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     offline = nullcontext() if arch is None else mock.patch.object(triton.runtime.driver, "_active", driver)
-    with offline, mock.patch.object(JITFunction, "run", compile_only), triton.knobs.cache.scope():
-        # Inductor points Triton's cache elsewhere once it has run, so processes would not find each other's binaries.
-        triton.knobs.cache.dir = str(home() / "triton")
+    with offline, mock.patch.object(JITFunction, "run", compile_only), _same_in_every_process():
         yield kernels
+
+
+@contextmanager
+def _same_in_every_process() -> Iterator[None]:
+    """Once Inductor has run, it points Triton at another cache and at PyTorch's ptxas, whose version is in every key.
+
+    A process would then not find the binaries that another had compiled for it.
+    """
+    with triton.knobs.cache.scope(), triton.knobs.nvidia.scope():
+        triton.knobs.cache.dir = str(home() / "triton")
+        if Path(triton.knobs.nvidia.ptxas.path).is_relative_to(Path(torch.__file__).parent):
+            triton.knobs.nvidia.ptxas = str(Path(nvidia.__file__).parent / "bin" / "ptxas")
+        with mock.patch.object(nvidia, "get_ptxas_version", lambda arch=80: nvidia.get_ptxas(arch).version):
+            yield
 
 
 def load_onto_device(kernel: CompiledKernel) -> None:

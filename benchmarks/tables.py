@@ -1,0 +1,106 @@
+"""Writes the tables of docs/benchmarks.md from the rows in benchmarks/results: `python benchmarks/tables.py`."""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (RESULTS / f"{name}.jsonl").read_text().splitlines()]
+
+
+def table(header: Sequence[object], body: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *body])
+
+
+def float32() -> str:
+    body = [
+        [
+            f"{row['m']} x {row['n']} x {row['k']}",
+            f"{row['baseline_ms']:.3f}",
+            f"{row['ms']:.3f}",
+            f"{row['speedup']['ratio']:.2f}x",
+            f"{row['baseline_error']:.1e}",
+            f"{row['error']:.1e}",
+        ]
+        for row in rows("matmul")
+        if row["group"].startswith("fp32")
+    ]
+    return table(["M x N x K", "cuBLAS, ms", "Burnish, ms", "Speedup", "cuBLAS's error", "Burnish's error"], body)
+
+
+def grid(group: str) -> str:
+    ratios = {
+        (row["n"], row["k"], row["m"]): row["speedup"]["ratio"] for row in rows("matmul") if row["group"] == group
+    }
+    heights, weights = sorted({key[2] for key in ratios}), dict.fromkeys(key[:2] for key in ratios)
+    body = [[f"{n} x {k}", *(f"{ratios[n, k, m]:.2f}" for m in heights)] for n, k in weights]
+    geomean = f"Geomean: **{statistics.geometric_mean(ratios.values()):.3f}x**."
+    return table(["N x K", *(f"M = {m}" for m in heights)], body) + f"\n\n{geomean}"
+
+
+def kernelbench() -> str:
+    def is_algebra(row: dict[str, Any]) -> bool:
+        return any(region["winner"] == "reduce_through_linear" for region in row.get("regions", ()))
+
+    body = []
+    for name, setting in (("level2_strict", "PyTorch's defaults"), ("level2_tf32", "TF32 allowed on both sides")):
+        for label, chosen in (
+            ("a product remains", [row for row in rows(name) if not is_algebra(row)]),
+            ("all", rows(name)),
+        ):
+            ratios = [row["speedup"] for row in chosen]
+            figures = (statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios), max(ratios))
+            improved = sum(row["status"] == "improved" for row in chosen)
+            body.append([setting, label, f"{improved} of {len(chosen)}", *(f"{each:.2f}x" for each in figures)])
+    return table(["Setting", "Problems", "Improved", "Geomean", "Median", "Least", "Most"], body)
+
+
+def bert() -> str:
+    (row,) = rows("bert")
+    body = [
+        [side["name"], f"{side['ms']:.1f}", f"{side['error'] or row['sides'][1]['eager_error']:.1e}"]
+        for side in row["sides"]
+    ]
+    verdict = f"**{row['speedup']:.2f}x** over {row['baseline']['name']}"
+    share = f"{row['kernel_share']:.0%} of the GPU's time in Burnish's kernels"
+    return table(["Run as", "ms", "Error"], body) + f"\n\n{verdict}, with {share}."
+
+
+def optimization_time() -> str:
+    found = rows("level2_strict")
+    repeats = [row["repeat"] for row in found if row["repeat"]]
+    measures = {
+        "The whole command, all caches empty": [row["wall_s"] for row in found],
+        "Of that, waiting for other jobs' turns on the GPU": [row["seconds"]["waited"] for row in found],
+        "Of that, holding the GPU": [row["seconds"]["held"] for row in found],
+        f"A repeat ({len(repeats)} problems; regions tuned: {sum(each['regions_tuned'] for each in repeats)})": [
+            each["wall_s"] for each in repeats
+        ],
+    }
+    body = [[name, f"{statistics.median(times):.1f}", f"{max(times):.1f}"] for name, times in measures.items()]
+    return table(["", "Median, s", "Most, s"], body)
+
+
+def page() -> str:
+    """The page with each block between `<!-- name -->` and `<!-- end -->` made anew."""
+    blocks = {
+        "float32": float32(),
+        "bf16": grid("bf16"),
+        "swiglu": grid("swiglu"),
+        "kernelbench": kernelbench(),
+        "bert": bert(),
+        "time": optimization_time(),
+    }
+    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->", PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
