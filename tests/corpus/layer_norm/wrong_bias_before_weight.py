@@ -1,0 +1,13 @@
+"""Adds the bias before it multiplies by the weight."""
+
+import torch.nn.functional as F
+from torch import nn
+
+
+class ModelNew(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.norm = nn.LayerNorm(features)
+
+    def forward(self, x):
+        return (F.layer_norm(x, x.shape[-1:]) + self.norm.bias) * self.norm.weight
