@@ -20,21 +20,14 @@ if __name__ == "__main__":
 """
 
 
-def write(path, text):
-    """As an editor on Windows saves it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-    return path
-
-
-def task_of(folder, text=PROBLEM):
-    (task,) = tasks(write(folder / "my problém.py", text))
+def task_of(write, text=PROBLEM, name="my problém.py"):
+    (task,) = tasks(write(name, text))
     return pickle.loads(pickle.dumps(task))
 
 
-def test_weights_are_those_of_seed_42_on_both_sides(tmp_path, device):
-    task, device = task_of(tmp_path), torch.device(device)
-    solution = write(tmp_path / "new.py", "import torch\ntorch.rand(9)\nclass ModelNew(torch.nn.Linear): pass")
+def test_weights_are_those_of_seed_42_on_both_sides(write, device):
+    task, device = task_of(write), torch.device(device)
+    solution = write("new.py", "import torch\ntorch.rand(9)\nclass ModelNew(torch.nn.Linear): pass")
     torch.manual_seed(42)
     expected = torch.nn.Linear(4, 3).weight.to(device)
     for model in (task.reference(device), task.candidate(solution, device), task.candidate(task.path, device)):
@@ -42,27 +35,27 @@ def test_weights_are_those_of_seed_42_on_both_sides(tmp_path, device):
     assert type(task.candidate(solution, device)).__name__ == "ModelNew"
 
 
-def test_inputs_follow_the_seed_and_keep_their_types(tmp_path, device):
+def test_inputs_follow_the_seed_and_keep_their_types(write, device):
     text = """import random, numpy
 def get_inputs():
     return torch.randint(1000, (9,)).cuda(), {"x": (torch.from_numpy(numpy.random.rand(3)),)}, random.random()
 """
-    task, device = task_of(tmp_path, PROBLEM + text), torch.device(device)
+    task, device = task_of(write, PROBLEM + text), torch.device(device)
     first, again, other = (task.inputs(device, seed) for seed in (2**40, 2**40, 1))
     torch.testing.assert_close(first, again, rtol=0, atol=0)
     assert first[0].dtype == torch.int64 and first[1]["x"][0].device.type == device.type
     assert not first[0].equal(other[0]) and not first[1]["x"][0].equal(other[1]["x"][0]) and first[2] != other[2]
 
 
-def test_the_problem_runs_once_and_not_while_it_is_read(tmp_path, capsys):
-    task = task_of(tmp_path, PROBLEM + "print('ran')")
+def test_the_problem_runs_once_and_not_while_it_is_read(write, capsys):
+    task = task_of(write, PROBLEM + "print('ran')")
     assert capsys.readouterr().out == ""
     model, inputs = task.load(CPU)
     assert model(*inputs).equal(task.reference(CPU)(*inputs))
-    assert capsys.readouterr().out == "ran\n" and not list(tmp_path.glob("__pycache__"))
+    assert capsys.readouterr().out == "ran\n" and not list(task.path.parent.glob("__pycache__"))
 
 
-def test_each_folder_has_its_own_neighbours(tmp_path):
+def test_each_folder_has_its_own_neighbours(write):
     text = """import torch, utils
 from parts.deep import DEEP
 class Model(torch.nn.Module):
@@ -72,15 +65,15 @@ class Model(torch.nn.Module):
 def get_inputs(): return []
 """
     for folder, value in (("a", 1), ("b", 2)):
-        write(tmp_path / folder / "utils.py", f"VALUE = {value}")
-        write(tmp_path / folder / "parts" / "deep.py", "from utils import VALUE as DEEP")
-        write(tmp_path / folder / "late.py", f"LATE = {value}")
-    task = task_of(tmp_path / "a", text)
-    reference, candidate = task.reference(CPU), task.candidate(write(tmp_path / "b" / "new.py", text), CPU)
+        write(f"{folder}/utils.py", f"VALUE = {value}")
+        write(f"{folder}/parts/deep.py", "from utils import VALUE as DEEP")
+        write(f"{folder}/late.py", f"LATE = {value}")
+    task = task_of(write, text, "a/old.py")
+    reference, candidate = task.reference(CPU), task.candidate(write("b/new.py", text), CPU)
     assert (reference(), candidate()) == ((1, 1, 1), (2, 2, 2)) and "utils" not in sys.modules
 
 
-def test_triton_inspect_and_dataclasses_find_a_candidates_source(tmp_path):
+def test_triton_inspect_and_dataclasses_find_a_candidates_source(write):
     text = """from __future__ import annotations
 import dataclasses, torch, triton, triton.language as tl
 @triton.jit
@@ -92,14 +85,14 @@ class Tile:
 class ModelNew(torch.nn.Linear):
     parts = kernel, Tile()
 """
-    model = task_of(tmp_path).candidate(write(tmp_path / "triton.py", text), CPU)
+    model = task_of(write).candidate(write("triton.py", text), CPU)
     assert "tl.store" in inspect.getsource(model.parts[0].fn) and model.parts[1].rows == 8
     assert inspect.getsource(type(model)).startswith("class ModelNew")
 
 
-def test_an_edited_candidate_is_read_again(tmp_path):
-    task, text = task_of(tmp_path), "import torch\nclass ModelNew(torch.nn.Linear): version = {}"
-    assert [task.candidate(write(tmp_path / "new.py", text.format(n)), CPU).version for n in (1, 2)] == [1, 2]
+def test_an_edited_candidate_is_read_again(write):
+    task, text = task_of(write), "import torch\nclass ModelNew(torch.nn.Linear): version = {}"
+    assert [task.candidate(write("new.py", text.format(n)), CPU).version for n in (1, 2)] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -110,9 +103,9 @@ def test_an_edited_candidate_is_read_again(tmp_path):
         ("1/0", ArithmeticError, "by zero"),
     ],
 )
-def test_a_candidates_faults_are_its_own_exceptions(tmp_path, text, error, message):
+def test_a_candidates_faults_are_its_own_exceptions(write, text, error, message):
     with pytest.raises(error, match=message):
-        task_of(tmp_path).candidate(write(tmp_path / "new.py", text), CPU)
+        task_of(write).candidate(write("new.py", text), CPU)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +119,6 @@ def test_a_candidates_faults_are_its_own_exceptions(tmp_path, text, error, messa
         (PROBLEM + "Model = lambda *_: 1", "must be a subclass"),
     ],
 )
-def test_a_problems_faults_are_named(tmp_path, text, message):
+def test_a_problems_faults_are_named(write, text, message):
     with pytest.raises(BurnishError, match=message):
-        task_of(tmp_path, text).load(CPU)
+        task_of(write, text).load(CPU)

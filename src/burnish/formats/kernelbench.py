@@ -8,18 +8,17 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.core.task import Model, Task
-from burnish.formats import modules, problem
+from burnish.core.task import Model
+from burnish.formats import problem
+from burnish.formats.base import FileTask
 from burnish.formats.problem import SEED, blaming
 
 _NEEDS = {"Model": "a subclass of torch.nn.Module", "get_inputs": "a function that returns a list of inputs"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelBenchTask(Task):
+class KernelBenchTask(FileTask):
     """As in KernelBench, weights match by their order of creation, and no model is switched to `eval()`."""
-
-    path: Path
 
     def reference(self, device: torch.device) -> Model:
         arguments = self._arguments(device)
@@ -38,12 +37,10 @@ class KernelBenchTask(Task):
 
     def candidate(self, path: Path, device: torch.device) -> Model:
         arguments = self._arguments(device)
-        with problem.on(device):
-            problem.seed_all(SEED)
-            build = problem.entry(modules.run(path), path, "ModelNew", "Model")
-            problem.seed_all(SEED)
-            with torch.no_grad():
-                model: Model = build(*arguments)
+        build = problem.entry(problem.solution(path, device), path, "ModelNew", "Model")
+        problem.seed_all(SEED)
+        with problem.on(device), torch.no_grad():
+            model: Model = build(*arguments)
         return model.to(device) if isinstance(model, torch.nn.Module) else model
 
     def load(self, device: torch.device) -> tuple[Model, list[Any]]:
@@ -72,9 +69,9 @@ class KernelBenchTask(Task):
         return model
 
 
-def tasks(path: Path) -> list[Task]:
+def tasks(path: Path) -> list[KernelBenchTask]:
     problem.check_syntax(problem.read(path), str(path))
-    return [KernelBenchTask(path=path.absolute())]
+    return [KernelBenchTask(path=path.absolute(), group=path.resolve().parent.name)]
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -14,7 +14,9 @@ from typing import Any
 
 from burnish.core.source import digest
 
-_NEVER_NEIGHBOURS = sys.stdlib_module_names | {"burnish", "numpy", "torch", "triton"}  # a solution may be `triton.py`
+KERNEL_LIBRARIES = ("cuda", "cudnn", "cupy", "cutlass", "flash_attn", "flashinfer", "helion", "tilelang", "tvm_ffi")
+NEVER_NEIGHBOURS = sys.stdlib_module_names | {"burnish", "numpy", "torch", "triton", *KERNEL_LIBRARIES}
+"""A solution may well be named `triton.py`, and still mean the library when it imports `triton`."""
 
 
 def run(path: Path, root: Path | None = None, provided: Mapping[str, Path] | None = None) -> ModuleType:
@@ -80,7 +82,7 @@ class _Scope:
             return package
         if top in self.files:
             return self.package
-        if top in _NEVER_NEIGHBOURS or (spec := PathFinder.find_spec(top, self._folders)) is None:
+        if top in NEVER_NEIGHBOURS or (spec := PathFinder.find_spec(top, self._folders)) is None:
             return None
         return self.package if spec.origin or not _installed(top) else None  # a bare folder comes last, as in Python
 

@@ -1,17 +1,20 @@
 """What the formats share in running a problem's code: seeds, devices, and whose fault an error is."""
 
+import ast
 import random
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from burnish.core.errors import BurnishError, blame
 from burnish.core.no_gpu import cuda_means_cpu
+from burnish.core.task import MissingToolError, Model
 from burnish.core.torch_api import tree_map
 from burnish.formats import modules
 
@@ -27,6 +30,20 @@ def seed_all(seed: int) -> None:
 def on(device: torch.device) -> AbstractContextManager[None]:
     """Inside, code that names the GPU runs on `device`."""
     return cuda_means_cpu() if device.type == "cpu" else nullcontext()
+
+
+def runnable(function: Model, device: torch.device, source: str | bytes, apart_from: str) -> Model:
+    """`function`, redirected if its source names the GPU outside the function `apart_from`. Redirecting costs time."""
+    parts = [part for part in ast.parse(source).body if getattr(part, "name", None) != apart_from]
+    words = (getattr(node, "attr", getattr(node, "value", "")) for part in parts for node in ast.walk(part))
+    if device.type != "cpu" or not any(isinstance(word, str) and word.partition(":")[0] == "cuda" for word in words):
+        return function
+
+    def redirected(*arguments: Any) -> Any:
+        with cuda_means_cpu():
+            return function(*arguments)
+
+    return redirected
 
 
 def moved(tree: Any, device: torch.device) -> Any:
@@ -79,11 +96,30 @@ def imported(
     return module
 
 
-def entry(module: ModuleType, path: Path, *names: str) -> Any:
+def solution(
+    path: Path,
+    device: torch.device,
+    root: Path | None = None,
+    provided: Mapping[str, Path] | None = None,
+    dependencies: Sequence[str] = (),
+) -> ModuleType:
+    """A candidate's module. It is not at fault if a kernel library, or one that it declares, is not installed."""
+    seed_all(SEED)
+    try:
+        with on(device):
+            return modules.run(path, root, provided)
+    except ModuleNotFoundError as error:
+        declared = [re.split(r"[^\w-]", name)[0].replace("-", "_") for name in dependencies]
+        if error.name not in (*modules.KERNEL_LIBRARIES, "cuda.tile", *declared):
+            raise
+        raise MissingToolError(f"The solution imports `{error.name}`, which is not installed. Install it.") from None
+
+
+def entry(module: object, path: Path, *names: str) -> Model:
     """The first of `names` that a candidate's module defines."""
     for name in names:
         if callable(found := getattr(module, name, None)):
-            return found
+            return cast(Model, found)
     raise AttributeError(f"{path.name} does not define {' or '.join(f'`{name}`' for name in names)}")
 
 
