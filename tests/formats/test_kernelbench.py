@@ -90,6 +90,12 @@ class ModelNew(torch.nn.Linear):
     assert inspect.getsource(type(model)).startswith("class ModelNew")
 
 
+def test_a_candidate_may_use_the_problems_names(write):
+    task = task_of(write, PROBLEM + "FACTOR = 3")
+    text = "class ModelNew(Model):\n    def forward(self, x): return torch.mul(x, FACTOR)"
+    assert task.candidate(write("new.py", text), CPU)(torch.ones(())) == 3
+
+
 def test_an_edited_candidate_is_read_again(write):
     task, text = task_of(write), "import torch\nclass ModelNew(torch.nn.Linear): version = {}"
     assert [task.candidate(write("new.py", text.format(n)), CPU).version for n in (1, 2)] == [1, 2]

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,8 @@ class Outline:
     @classmethod
     def of(cls, path: Path) -> "Outline":
         try:
-            tree = ast.parse(path.read_bytes())
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(path.read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):
             return cls()
         defined, imported, borrowed = set(), set(), set()

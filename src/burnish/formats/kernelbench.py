@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class KernelBenchTask(FileTask):
 
     def candidate(self, path: Path, device: torch.device) -> Model:
         arguments = self._arguments(device)
-        build = problem.entry(problem.solution(path, device), path, "ModelNew", "Model")
+        build = self._solution_class(path, device)
         problem.seed_all(SEED)
         with problem.on(device), torch.no_grad():
             model: Model = build(*arguments)
@@ -52,6 +52,15 @@ class KernelBenchTask(FileTask):
 
     def _module(self, device: torch.device) -> ModuleType:
         return problem.imported(self.path, device, _NEEDS)
+
+    def _solution_class(self, path: Path, device: torch.device) -> Model:
+        module = self._module(device)
+        if path.resolve() == self.path.resolve():
+            return problem.entry(module, path, "ModelNew", "Model")
+        # KernelBench runs a solution among the problem's names, and some count on its imports and sizes.
+        names = vars(problem.solution(path, device, after=module))
+        own = {name: item for name, item in names.items() if item is not vars(module).get(name)}
+        return problem.entry(SimpleNamespace(**own), path, "ModelNew", "Model")
 
     def _arguments(self, device: torch.device) -> list[Any]:
         module = self._module(device)

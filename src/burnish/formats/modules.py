@@ -19,10 +19,13 @@ NEVER_NEIGHBOURS = sys.stdlib_module_names | {"burnish", "numpy", "torch", "trit
 """A solution may well be named `triton.py`, and still mean the library when it imports `triton`."""
 
 
-def run(path: Path, root: Path | None = None, provided: Mapping[str, Path] | None = None) -> ModuleType:
+def run(
+    path: Path, root: Path | None = None, provided: Mapping[str, Path] | None = None, after: ModuleType | None = None
+) -> ModuleType:
     """The module of a file, run once a process while its text is the same. Its exceptions come through.
 
     `import name` finds the file `provided[name]` first, then what is beside the file or in `root`, then the rest.
+    The module starts with the names of `after`, as if its text followed that one's.
     """
     path = path.resolve()
     root = (root or path.parent).resolve()
@@ -31,9 +34,11 @@ def run(path: Path, root: Path | None = None, provided: Mapping[str, Path] | Non
         return importlib.import_module(f"{given.package}.{known}")
     scope = _Scope.of(tuple(dict.fromkeys([str(root), str(path.parent)])), {}, given)
     parent = ".".join([scope.package, *path.parent.relative_to(root).parts])
-    name = f"{parent}.file_{digest(path, path.read_bytes())}"
+    name = f"{parent}.file_{digest(path, path.read_bytes(), after and after.__name__)}"
     if name not in sys.modules:
         module = sys.modules[name] = importlib.util.module_from_spec(spec := scope.spec(name, path))
+        if after:
+            vars(module).update({key: item for key, item in vars(after).items() if not key.startswith("__")})
         try:
             _Loader(name, str(path), scope).exec_module(module)
         except BaseException:

@@ -18,6 +18,8 @@ from burnish.core.task import MissingToolError
 from burnish.formats.documents import Record
 
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
+# The benchmarks link these unasked. Here only a solution that uses one needs it to be installed.
+_LIBRARIES = {"-lcuda": r"\bcu[A-Z]\w+ ?\(|cutlass/", "-lcublas": r"\bcublas", "-lcublasLt": r"\bcublasLt"}
 _ABSENT = re.compile(
     r"fatal error: ((?:cutlass/|cute/|cudnn|cublas|nccl|Python\.h)\S*): No such file|cannot find (-l(?:cu|nv|nccl)\w*)"
 )
@@ -33,15 +35,14 @@ class Build:
     libraries: tuple[str, ...]
 
     @classmethod
-    def of(cls, spec: Record) -> "Build":
+    def of(cls, spec: Record, sources: Sequence[str]) -> "Build":
         """Each dialect has defaults of its own. SOL-ExecBench's lists `languages`."""
         binding = spec.get("binding", str, "torch" if spec.has("languages") else "tvm-ffi")
         if binding not in ("torch", "tvm-ffi"):
             spec.refuse(f"the binding {binding!r} is unknown. Use torch or tvm-ffi")
         options = spec.child("compile_options", required=False)
         fast = ("-O3", "--use_fast_math") if spec.has("compile_options") else ()
-        named = " ".join(spec.strings("languages") + spec.strings("dependencies")).lower()
-        libraries = ["-lcuda"] + ["-lcublas"] * (binding == "tvm-ffi" or "cublas" in named)
+        libraries = [flag for flag, use in _LIBRARIES.items() if any(re.search(use, text) for text in sources)]
         flags = options.strings("cflags"), options.strings("cuda_cflags", fast), options.strings("ld_flags")
         return cls(binding, *flags, tuple(libraries))
 
@@ -60,7 +61,7 @@ class Build:
                 return self._build(name, compiled, cuda, work)
             except RuntimeError as error:
                 if absent := _ABSENT.search(str(error)):
-                    fix = "Install its library; for CUTLASS, set CUTLASS_DIR"
+                    fix = "Set CUTLASS_DIR to a copy of CUTLASS" if "/" in (absent[1] or "") else "Install its library"
                     raise MissingToolError(f"The solution needs {absent[1] or absent[2]}. {fix}.") from None
                 first = re.search(r"^(?!\[\d).*\berror\b ?:.*", str(error), re.MULTILINE)
                 cause = first[0].replace(f"{folder}/", "") if first else error

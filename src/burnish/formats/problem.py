@@ -101,13 +101,14 @@ def solution(
     device: torch.device,
     root: Path | None = None,
     provided: Mapping[str, Path] | None = None,
+    after: ModuleType | None = None,
     dependencies: Sequence[str] = (),
 ) -> ModuleType:
     """A candidate's module. It is not at fault if a kernel library, or one that it declares, is not installed."""
     seed_all(SEED)
     try:
         with on(device):
-            return modules.run(path, root, provided)
+            return modules.run(path, root, provided, after)
     except ModuleNotFoundError as error:
         declared = [re.split(r"[^\w-]", name)[0].replace("-", "_") for name in dependencies]
         if error.name not in (*modules.KERNEL_LIBRARIES, "cuda.tile", *declared):

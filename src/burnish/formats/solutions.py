@@ -24,7 +24,7 @@ def load(path: Path, device: torch.device) -> tuple[Model, bool]:
             spec.refuse(f"the entry point's file {file} is not among the `sources`. Add it")
         takes_outputs = spec.get("destination_passing_style", bool, True)
         dependencies = spec.strings("dependencies")
-        build = None if file.endswith(".py") else native.Build.of(spec)
+        build = None if file.endswith(".py") else native.Build.of(spec, list(files.values()))
     except BurnishError as error:  # which would say that the problem is at fault
         raise ValueError(str(error)) from None
     folder = unpack(files)
