@@ -1,0 +1,40 @@
+from burnish.batch import many, results
+from burnish.batch.single import optimize_file
+from burnish.judge.bench import PROTOCOL
+
+GPU_MODE = {
+    "set/double/task.yml": """
+files: [{name: reference.py, source: reference.py}]
+tests: [{size: 3}]
+benchmarks: [{size: 64}, {size: 8}]
+""",
+    "set/double/reference.py": """import torch
+def generate_input(size):
+    assert size > 8, "too small"
+    return torch.randn(size, device="cuda"), torch.empty(size, device="cuda")
+def ref_kernel(data):
+    data[1][...] = data[0] * 2
+    return data[1]
+""",
+}
+
+
+def test_each_timed_case_is_a_row_that_resumes(tree):
+    root = tree(GPU_MODE)
+    arguments = [root / "set"], root / "rows.jsonl", "1/1", many.Settings("cpu", 0, False, 600, 1)
+    good, bad = rows = many.bench(*arguments)
+    assert (good["case"], good["status"], good["protocol"]) == ("size=64", "kept-baseline", PROTOCOL)
+    assert (bad["case"], bad["card"]) == ("size=8", good["card"]) and "too small" in bad["error"]
+    assert many.totals(many.bench(*arguments)) == many.totals(rows) and len(results.read(arguments[1])) == 2
+
+
+def test_optimize_says_which_case_it_took(tree):
+    definition = {
+        "axes": {"n": {"type": "var"}},
+        "inputs": {"x": {"shape": ["n"], "dtype": "float32"}},
+        "outputs": {"y": {"shape": ["n"], "dtype": "float32"}},
+        "reference": "def run(x): return x * 2",
+    }
+    root = tree({"definition.json": definition, "workload.jsonl": '{"axes": {"n": 64}}\n{"axes": {"n": 8}}'})
+    report = optimize_file(root, "cpu", 0, False, progress=False).to_dict()
+    assert "n=64, one of 2" in report["notes"][-1] and "64" in report["inputs"][0]
