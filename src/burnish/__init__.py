@@ -6,14 +6,19 @@ from typing import TYPE_CHECKING, Any
 from burnish.core.errors import BurnishError
 
 if TYPE_CHECKING:
+    from burnish.batch.checking import check
     from burnish.compiler.optimize import optimize
     from burnish.report.explanation import explain
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "explain", "optimize"]
+__all__ = ["BurnishError", "check", "explain", "optimize"]
 
 # Loaded on first use, so that `burnish --help` does not wait for PyTorch.
-_HOMES = {"optimize": "burnish.compiler.optimize", "explain": "burnish.report.explanation"}
+_HOMES = {
+    "check": "burnish.batch.checking",
+    "optimize": "burnish.compiler.optimize",
+    "explain": "burnish.report.explanation",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from burnish.batch import catalog, pool, results
 from burnish.batch.results import Row
-from burnish.batch.results import to_json as to_json
 from burnish.batch.single import optimize_file
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress

@@ -15,6 +15,13 @@ from burnish import BurnishError, __version__
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Problem = Annotated[Path, typer.Argument(help="A KernelBench, GPU MODE, FlashInfer-Bench or SOL-ExecBench problem.")]
+Case = Annotated[str | None, typer.Option(help="One size of a problem that has several.")]
+Baseline = Annotated[
+    str, typer.Option(help="eager; compile, which adds torch.compile; all, which adds max-autotune; or auto.")
+]
+Backward = Annotated[bool, typer.Option("--backward", help="Check and time the gradients too.")]
+MemoryGb = Annotated[float | None, typer.Option(help="Host memory for a candidate. By default, half of all.")]
 Budget = Annotated[
     float, typer.Option(min=0, metavar="SECONDS", help="Time for tuning; baselines and checks come on top.")
 ]
@@ -37,7 +44,8 @@ def _root(
 
 @app.command()
 def optimize(
-    target: Annotated[Path, typer.Argument(help="A Python file with `Model` and `get_inputs`, as in KernelBench.")],
+    target: Problem,
+    case: Case = None,
     device: Device = "auto",
     budget: Budget = 60,
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
@@ -48,10 +56,10 @@ def optimize(
     with _stdout_kept_clean(), _time_limit(timeout):
         from rich.console import Console
 
-        from burnish.batch.many import to_json
+        from burnish.batch.results import to_json
         from burnish.batch.single import optimize_file
 
-        explanation = optimize_file(target, device, budget, allow_tf32, progress=True)
+        explanation = optimize_file(target, device, budget, allow_tf32, progress=True, case=case)
     if as_json:
         print(to_json(explanation.to_dict(), indent=2))
     elif sys.stdout.isatty():
@@ -61,32 +69,87 @@ def optimize(
 
 
 @app.command()
+def check(
+    problem: Problem,
+    candidate: Annotated[Path, typer.Argument(help="A solution in the problem's format, such as a `ModelNew`.")],
+    case: Case = None,
+    device: Device = "auto",
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For loading the candidate, and each call.")] = 300,
+    memory_gb: MemoryGb = None,
+    baseline: Baseline = "auto",
+    allow_tf32: AllowTf32 = False,
+    backward: Backward = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Also try other sizes, strides and alignments.")] = False,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run compute-sanitizer.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Also run Nsight Compute.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Of the inputs, to replay a verdict. Random by default.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Judge one candidate. The exit status is 0 if it is accepted, 1 if rejected, 2 if it could not be judged."""
+    with _stdout_kept_clean():
+        from burnish.referee.options import Options
+
+        asked = {"backward": backward, "sweep": sweep, "sanitize": sanitize, "profile": profile, "progress": True}
+        options = Options(
+            timeout=timeout, memory_gb=memory_gb, baseline=baseline, allow_tf32=allow_tf32, seed=seed, **asked
+        )
+
+        from burnish.batch.checking import check_file
+        from burnish.batch.results import to_json
+
+        judgement = check_file(problem, candidate, device, options, case)
+    print(to_json(judgement.to_dict(), indent=2) if as_json else judgement)
+    raise typer.Exit({"accepted": 0, "rejected": 1, "not-judged": 2}[judgement.status])
+
+
+@app.command()
 def bench(
-    paths: Annotated[list[Path], typer.Argument(help="Problem files, or folders of them.")],
+    paths: Annotated[list[Path], typer.Argument(help="Problems, or folders of them.")],
     out: Annotated[Path, typer.Option(help="Gets one line of JSON a problem. Problems that it has are skipped.")],
+    candidates: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Judge the solutions in this folder, and optimize nothing.")
+    ] = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Take every Nth problem, from the Ith on.")] = "1/1",
     jobs: Annotated[int, typer.Option(min=1, help="Problems in progress at once. They take turns on the device.")] = 1,
     device: Device = "auto",
     budget: Budget = 60,
-    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The most that one problem may take.")] = 900,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="For one problem (900), or for one step of a candidate (300)."),
+    ] = None,
+    memory_gb: MemoryGb = None,
+    baseline: Baseline = "auto",
     allow_tf32: AllowTf32 = False,
+    backward: Backward = False,
     as_json: Json = False,
 ) -> None:
-    """Optimize many models. A failure is a row, and the same command resumes."""
+    """Optimize many models, or score many solutions. A failure is a row, and the same command resumes."""
+    if candidates is None and (memory_gb or backward or baseline != "auto"):
+        raise BurnishError("--baseline, --backward and --memory-gb are for scoring solutions. Add --candidates DIR.")
     with _stdout_kept_clean():
-        from burnish.batch import many
+        from burnish.batch import many, results, scoring
+        from burnish.referee.options import Options
 
-        totals = many.totals(many.bench(paths, out, shard, many.Settings(device, budget, allow_tf32, timeout, jobs)))
-    text = "{problems} problems: {improved} improved, {kept-baseline} kept their baseline, {failed} failed. "
-    text += "Geomean {geomean:.2f}x, median {median:.2f}x."
-    print(many.to_json(totals, indent=2) if as_json else text.format_map(totals))
+        if candidates is None:
+            settings = many.Settings(device, budget, allow_tf32, 900 if timeout is None else timeout, jobs)
+            totals = many.totals(many.bench(paths, out, shard, settings))
+            text = "{problems} problems: {improved} improved, {kept-baseline} kept their baseline, {failed} failed. "
+            text = (text + "Geomean {geomean:.2f}x, median {median:.2f}x.").format_map(totals)
+        else:
+            timeout = Options.timeout if timeout is None else timeout
+            options = Options(
+                timeout=timeout, memory_gb=memory_gb, baseline=baseline, allow_tf32=allow_tf32, backward=backward
+            )
+            scored = scoring.score(paths, candidates, out, shard, device, options, jobs)
+            totals, text = scored.to_dict(), str(scored)
+    print(results.to_json(totals, indent=2) if as_json else text)
 
 
 @app.command()
 def doctor(device: Device = "auto", as_json: Json = False) -> None:
     """Say what this machine can do, and what it lacks."""
     with _stdout_kept_clean():
-        from burnish.batch.many import to_json
+        from burnish.batch.results import to_json
         from burnish.report.doctor import describe, examine
 
         findings = examine(device)

@@ -1,12 +1,10 @@
 """Compiles a candidate's kernels on the CPU and reads what they need, so that hopeless ones never reach the card."""
 
-import re
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from burnish.codegen import triton_api
+from burnish.codegen.binaries import usage_of
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate
 from burnish.core.tensors import TensorSpec
@@ -37,9 +35,8 @@ def build(candidate: Candidate, inputs: Sequence[TensorSpec], arch: int, launche
         candidate.load()(*(spec.empty("meta") for spec in inputs))
         for kernel in kernels if launchers else ():
             triton_api.build_launcher(kernel)
-    return [
-        Binary(kernel.name, *_registers_and_stack(kernel.asm["cubin"]), kernel.metadata.shared) for kernel in kernels
-    ]
+    usages = [(kernel, usage_of(kernel.asm["cubin"])[0]) for kernel in kernels]
+    return [Binary(kernel.name, used.registers, used.stack_bytes, kernel.metadata.shared) for kernel, used in usages]
 
 
 def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
@@ -48,13 +45,3 @@ def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
         candidate.load()(*(spec.empty("meta") for spec in inputs))
         for kernel in kernels:
             triton_api.load_onto_device(kernel)
-
-
-def _registers_and_stack(cubin: bytes) -> tuple[int, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([triton_api.cuobjdump(), "-res-usage", file.name], text=True)
-    found = re.search(r"REG:(\d+) STACK:(\d+)", usage)
-    assert found, f"cuobjdump gave no resource usage: {usage}"
-    return int(found[1]), int(found[2])

@@ -70,6 +70,20 @@ def build_launcher(kernel: CompiledKernel) -> None:
     CudaLauncher(kernel.src, kernel.metadata)
 
 
+@contextmanager
+def recording_launches() -> Iterator[dict[str, bytes]]:
+    """Inside, the binary of each launched kernel is noted by its name. Autotuning leaves many others in memory."""
+    binaries: dict[str, bytes] = {}
+    describe = CompiledKernel.launch_metadata
+
+    def note(kernel: CompiledKernel, *args: Any) -> Any:
+        binaries[kernel.name] = kernel.asm["cubin"]
+        return describe(kernel, *args)
+
+    with mock.patch.object(CompiledKernel, "launch_metadata", note):
+        yield binaries
+
+
 def cuobjdump() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
 

@@ -29,9 +29,16 @@ class Variant:
     a variant is never timed.
     """
 
-    def __init__(self, model: Model, plan: Plan | None, cuda_graphs: bool = False, eager_random: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan | None,
+        cuda_graphs: bool = False,
+        eager_random: bool = False,
+        max_autotune: bool = False,
+    ) -> None:
         self.plan, self.cuda_graphs = plan, cuda_graphs
-        self._eager_random = eager_random
+        self._eager_random, self._max_autotune = eager_random, max_autotune
         self._graphs: list[Callable[..., Any]] = []
         self._runs = 0
         self._lease: Lease | None = None
@@ -41,7 +48,8 @@ class Variant:
     def name(self) -> str:
         if self.plan is None:
             return "eager"
-        return ("burnish" if self.plan.winners else "torch.compile") + " + CUDA graphs" * self.cuda_graphs
+        compiler = "burnish" if self.plan.winners else "torch.compile"
+        return compiler + " max-autotune" * self._max_autotune + " + CUDA graphs" * self.cuda_graphs
 
     def warm_up(self, workload: Workload, lease: Lease) -> str | None:
         """Compile, and prove that a call runs as the name says. Returns why not, if not."""
@@ -82,7 +90,8 @@ class Variant:
         edit = partial(stitch, plan=self.plan, tf32=tf32) if self.plan.winners else None
         key = cache_key(self.plan, tf32) if edit else None
         index, owned = len(self._graphs), _owned_outputs(module) if self.cuda_graphs else None
-        self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, self.cuda_graphs, self._eager_random))
+        modes = self.cuda_graphs, self._eager_random, self._max_autotune
+        self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, *modes))
 
         def run(*args: Any) -> Any:
             self._runs += 1

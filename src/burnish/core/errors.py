@@ -2,19 +2,11 @@
 
 import sysconfig
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
 
 
 class BurnishError(Exception):
     """Bad input, or a machine that cannot do what was asked. The message names the cause and the fix."""
-
-
-@dataclass(frozen=True)
-class Decline:
-    """The ordinary answer of a rule or template that does not apply."""
-
-    reason: str
 
 
 def summarize(error: BaseException, limit: int = 300) -> str:

@@ -34,12 +34,24 @@ class _GeneratorMaker(type):
 
 
 @contextmanager
+def _standing_in(owner: object, name: str, stand_in: object) -> Iterator[None]:
+    """If the code inside replaces the attribute in turn, that stays, for the judge to see."""
+    original = getattr(owner, name)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is stand_in:
+            setattr(owner, name, original)
+
+
+@contextmanager
 def cuda_means_cpu() -> Iterator[None]:
     """Inside, `device="cuda"`, `.cuda()` and a CUDA generator give their CPU forms."""
     with (
         _Redirect(),
         mock.patch.object(torch, "Generator", _GeneratorMaker("Generator", (), {})),
-        mock.patch.object(torch.cuda, "synchronize", lambda device=None: None),
+        _standing_in(torch.cuda, "synchronize", lambda device=None: None),
     ):
         yield
 

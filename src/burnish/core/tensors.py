@@ -16,7 +16,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def is_static(value: object) -> bool:
     """Whether `value` is an ordinary tensor whose sizes and strides are plain numbers."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return False
     return all(type(number) is int for number in (*value.shape, *value.stride(), value.storage_offset()))
 

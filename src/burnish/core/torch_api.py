@@ -1,17 +1,19 @@
 """The one module that uses PyTorch's private API. Dynamo and Inductor take seconds to import, so they load on use."""
 
 import copy
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["OpOverload", "tree_leaves", "tree_map"]
+__all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 _RECOMPILE_LIMIT = 4096
 
@@ -49,6 +51,28 @@ def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def import_compiler(has_gpu: bool) -> None:
+    """The first op under an `Interceptor` imports Dynamo, which takes seconds. Forks inherit the result.
+
+    Inductor counts the GPUs on import. That would start the driver, which no fork could then use.
+    """
+    with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: int(has_gpu), create=True):
+        importlib.import_module("torch._dynamo")
+        importlib.import_module("torch._inductor.compile_fx")
+
+
+def has_running_statistics(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def count_flops(op: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> int:
+    """Of a product, convolution or attention. Other ops count as none."""
+    from torch.utils.flop_counter import flop_registry
+
+    formula = flop_registry.get(getattr(op, "_overloadpacket", None))
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
 def fake_mode(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """The mode in which ops on a graph's fake values run."""
     mode: AbstractContextManager[Any] = tensor.fake_mode  # type: ignore[attr-defined]
@@ -84,6 +108,7 @@ def compile_graph(
     edit_key: str | None = None,
     cuda_graphs: bool = False,
     eager_random: bool = False,
+    max_autotune: bool = False,
 ) -> Callable[..., Any]:
     """What `torch.compile` makes of a Dynamo graph, with `edit` applied to its ATen graph before Inductor's passes.
 
@@ -94,6 +119,7 @@ def compile_graph(
     options: dict[str, Any] = {"joint_custom_pre_pass": _as_pass(edit, edit_key)} if edit else {}
     options |= {"triton.cudagraphs": True} if cuda_graphs else {}
     options |= {"fallback_random": True} if eager_random else {}
+    options |= {"max_autotune": True, "coordinate_descent_tuning": True} if max_autotune else {}
     compiled: Any = compile_fx(module, list(inputs), config_patches=options)
     return compiled  # type: ignore[no-any-return]
 

@@ -8,6 +8,7 @@ from burnish.core.nouns import Candidate, Forward, Problem
 from burnish.core.tensors import TensorSpec
 from burnish.judge.float64 import Float64
 from burnish.judge.inputs import DISTRIBUTIONS, draw
+from burnish.judge.memory import fingerprint
 from burnish.judge.tolerance import Comparison, compare
 
 
@@ -20,12 +21,12 @@ class Trial:
         self._eager = problem.load()(*inputs)
         with Float64():
             self._exact = problem.load()(*inputs)
-        self._fingerprints = [_fingerprint(tensor) for tensor in inputs]
+        self._fingerprints = [fingerprint(tensor) for tensor in inputs]
 
     def check(self, forward: Forward, exact_layout: bool) -> Comparison:
         self._poison()
         results = forward(*self.inputs)
-        if [_fingerprint(tensor) for tensor in self.inputs] != self._fingerprints:
+        if not all(map(torch.equal, map(fingerprint, self.inputs), self._fingerprints)):
             return Comparison("an input was overwritten")
         found = compare(results, self._eager, self._exact)
         if exact_layout and not found.fault:
@@ -73,10 +74,4 @@ def warm_up(device: torch.device) -> None:
         (matrix,) = draw([spec], distribution, device)
     compare([matrix @ matrix], [matrix @ matrix.T], [matrix.double() @ matrix.double()], strict=False)
     compare([matrix], [matrix], None)
-    _fingerprint(matrix)
-
-
-def _fingerprint(tensor: torch.Tensor) -> int:
-    """A checksum of the bits, where a copy of a large input would cost too much memory."""
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    return int(tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).view(bits).sum(dtype=bits))
+    fingerprint(matrix)

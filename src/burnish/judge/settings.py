@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -22,3 +23,23 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = not allowed
+
+
+def current_settings() -> dict[str, Any]:
+    """Those that another process needs in order to compute, and be timed, as this one."""
+    backends: Any = torch.backends
+    return {
+        "tf32": tf32_allowed(),
+        "convolution": backends.cudnn.conv.fp32_precision,
+        "benchmark": backends.cudnn.benchmark,
+        "dtype": torch.get_default_dtype(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def apply_settings(settings: dict[str, Any]) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = settings["tf32"]
+    torch.backends.cudnn.allow_tf32 = settings["convolution"] == "tf32"
+    torch.backends.cudnn.benchmark = settings["benchmark"]
+    torch.set_default_dtype(settings["dtype"])
+    torch.set_num_threads(settings["threads"])

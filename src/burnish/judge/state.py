@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from burnish.core.torch_api import Interceptor, tree_leaves, written_arguments
+from burnish.core.torch_api import Interceptor, has_running_statistics, tree_leaves, written_arguments
 
 
 def _dense_tensors(tree: Any) -> list[torch.Tensor]:
@@ -50,6 +50,12 @@ class Journal(Interceptor):
     def was_written(self, tensor: torch.Tensor) -> bool:
         return any(each.untyped_storage().data_ptr() in self._backups for each in _dense_tensors(tensor))
 
+    def limited_to(self, tensors: Sequence[torch.Tensor]) -> "Journal":
+        """One that undoes the writes to these tensors, and keeps no others alive."""
+        journal, kept = Journal(), {each.untyped_storage().data_ptr() for each in _dense_tensors(tensors)}
+        journal._backups = {address: backup for address, backup in self._backups.items() if address in kept}
+        return journal
+
     def undo(self) -> None:
         for storage, backup in self._backups.values():
             storage.copy_(backup)
@@ -70,6 +76,22 @@ class Attributes:
             if _identities(container) != _identities(saved):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(saved)
+
+
+class ModuleState:
+    """A model's running statistics and the tensors in `also`, or with `everything` all but its parameters."""
+
+    def __init__(self, model: object, everything: bool, also: Iterable[torch.Tensor]) -> None:
+        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+        self._attributes = Attributes(modules if everything else [])
+        modules = [each for each in modules if everything or (each.training and has_running_statistics(each))]
+        found = [*also, *_dense_tensors([vars(module) for module in modules])]
+        self._saved = [(tensor, tensor.clone()) for tensor in found if not isinstance(tensor, torch.nn.Parameter)]
+
+    def undo(self) -> None:
+        self._attributes.undo()
+        for tensor, saved in self._saved:
+            tensor.copy_(saved)
 
 
 def _identities(container: Any) -> list[int]:

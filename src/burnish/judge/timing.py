@@ -3,8 +3,8 @@
 import math
 import random
 import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
 
 import torch
 
@@ -15,6 +15,9 @@ from burnish.core.torch_api import spin
 CONFIDENCE = 0.95
 LEAST_GAIN = 1.01
 """A speedup counts when its whole interval lies above this."""
+
+MOST_NOISE = 0.05
+"""Half the width of a speedup's interval, relative to the speedup, above which it is measured again."""
 
 LEAST_ROUNDS = 9  # the fewest at which a 95% interval for the median leaves out the two extreme rounds
 _MOST_ROUNDS = 200
@@ -47,14 +50,10 @@ class Timer:
         """
         lead_s = {name: self._warm_up(call, reset) for name, call in calls.items()}
         samples: dict[str, list[float]] = {name: [] for name in calls}
-        order, shuffler, deadline = list(calls), random.Random(0), time.perf_counter() + seconds
-        for done in range(_MOST_ROUNDS):
-            if done >= LEAST_ROUNDS and time.perf_counter() > deadline:
-                break
-            shuffler.shuffle(order)
+        for order in rounds(list(calls), seconds):
             for name in order:
                 reset()
-                samples[name].append(self._once(calls[name], None if with_host else lead_s[name]))
+                samples[name].append(self.once(calls[name], None if with_host else lead_s[name]))
         return samples
 
     def _warm_up(self, call: Callable[[], object], reset: Callable[[], object]) -> float:
@@ -62,32 +61,49 @@ class Timer:
         for _ in range(2):
             reset()
             self._synchronize()
-            start = time.perf_counter()
+            start = perf_counter()
             call()
-            launch_s = time.perf_counter() - start
+            launch_s = perf_counter() - start
         self._synchronize()
         return 2 * launch_s + 1e-4
 
-    def _once(self, call: Callable[[], object], lead_s: float | None) -> float:
+    def once(
+        self, call: Callable[[], object], lead_s: float | None = None, then: Callable[[], object] = lambda: None
+    ) -> float:
+        """Milliseconds of one call. `then` runs off the clock, but before the device is waited for."""
         self._flush.sum()  # a read: a write would leave dirty lines, and the call would pay for writing them back
         if self._device.type == "cpu":
-            start = time.perf_counter()
+            start = perf_counter()
             call()
-            return 1e3 * (time.perf_counter() - start)
+            elapsed_s = perf_counter() - start
+            then()
+            return 1e3 * elapsed_s
         before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch.cuda.current_stream(self._device)
         if lead_s is None:
             self._synchronize()
         else:
             keep_busy(lead_s)
-        before.record()
+        before.record(stream)
         call()
-        after.record()
+        after.record(stream)
+        then()
         self._synchronize()
         return float(before.elapsed_time(after))
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+
+
+def rounds(names: Sequence[str], seconds: float) -> Iterator[list[str]]:
+    """The order of each round, for about `seconds`."""
+    order, shuffler, deadline = list(names), random.Random(0), perf_counter() + seconds
+    for done in range(_MOST_ROUNDS):
+        if done >= LEAST_ROUNDS and perf_counter() > deadline:
+            return
+        shuffler.shuffle(order)
+        yield order
 
 
 def keep_busy(seconds: float) -> None:
@@ -102,6 +118,10 @@ def speedup(baseline_ms: Sequence[float], candidate_ms: Sequence[float]) -> Spee
     while 2 * sum(math.comb(count, fewer) for fewer in range(outside + 2)) <= (1 - CONFIDENCE) * 2**count:
         outside += 1
     return Speedup(statistics.median(ratios), ratios[outside], ratios[-1 - outside])
+
+
+def is_noisy(found: Speedup) -> bool:
+    return (found.high - found.low) / 2 > MOST_NOISE * found.ratio
 
 
 def is_gain(found: Speedup | None) -> bool:

@@ -1,8 +1,9 @@
 """The one tolerance rule: a result may be a small multiple as far from a float64 run as eager PyTorch is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -12,7 +13,7 @@ MULTIPLE = 4
 FLIPPED_SHARE = 0.02
 """The share of a whole model's output rows that may differ freely, since routing and argmax can flip."""
 
-_CHUNK_ELEMENTS = 1 << 24  # bounds the float64 temporaries of a comparison to about 1 GB
+CHUNK_ELEMENTS = 1 << 24  # bounds the float64 temporaries of a comparison to about 1 GB
 _LEAST_SUPPORT = 16  # a line with fewer nonzeros, as after a ReLU, says nothing about the size of its own errors
 
 
@@ -53,16 +54,24 @@ def compare(
     if len(results) != len(eager):
         return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
     references = [None] * len(eager) if exact is None else exact
-    each = [_compare_one(one, near, true, strict) for one, near, true in zip(results, eager, references, strict=True)]
+    each = [compare_one(one, near, true, strict) for one, near, true in zip(results, eager, references, strict=True)]
     faults = (f"output {index} {one.fault}" for index, one in enumerate(each) if one.fault)
-    worst = max(each, key=lambda one: one.error, default=Comparison())
+    worst = max((one for one in each if one.conclusive), key=lambda one: one.error, default=Comparison())
     return Comparison(next(faults, None), worst.error, worst.eager_error, all(one.conclusive for one in each))
 
 
-def _compare_one(result: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None, strict: bool) -> Comparison:
-    least, exact = (trust_limit, eager) if exact is None else (floor, exact)
+def compare_one(
+    result: torch.Tensor,
+    eager: torch.Tensor,
+    exact: torch.Tensor | None,
+    strict: bool = True,
+    least: Callable[[torch.dtype], float] = floor,
+    least_size: float = 0.0,
+) -> Comparison:
+    """Errors are taken relative to the exact values, or to `least_size` where those are smaller."""
+    least, exact = (trust_limit, eager) if exact is None else (least, exact)
     if (result.shape, result.dtype, result.device) != (eager.shape, eager.dtype, eager.device):
-        return Comparison(f"is {_describe(result)}, where the reference gives {_describe(eager)}")
+        return Comparison(f"is {describe(result)}, where the reference gives {describe(eager)}")
     if exact.shape != eager.shape:  # a size that depends on the data came out otherwise in float64
         return Comparison(conclusive=False)
     if eager.numel() == 0:
@@ -72,13 +81,13 @@ def _compare_one(result: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor 
     if not eager.is_floating_point():
         return _compare_discrete(result, eager, exact, strict)
 
-    ours, theirs = _Errors(result, eager, exact), _Errors(eager, eager, exact)
+    ours, theirs = (_Errors(each, eager, exact, least_size) for each in (result, eager))
     error, eager_error = ours.norm(), theirs.norm()
     if ours.misplaced:
         return Comparison(f"has {ours.misplaced} NaN or infinite values out of place", error, eager_error)
     spared = 0 if strict else int(FLIPPED_SHARE * len(ours.row_squares))
     if theirs.norm(spared) > trust_limit(eager.dtype):
-        return Comparison(conclusive=False)
+        return Comparison(None, error, eager_error, conclusive=False)
     measures = [("relative error", ours.norm(spared), max(MULTIPLE * theirs.norm(spared), least(eager.dtype)))]
     if strict:
         measures.append(("worst error", ours.worst(), max(MULTIPLE * theirs.worst(), 2 * least(eager.dtype))))
@@ -95,7 +104,7 @@ def _compare_discrete(result: torch.Tensor, eager: torch.Tensor, exact: torch.Te
     )
 
 
-def _describe(tensor: torch.Tensor) -> str:
+def describe(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
@@ -107,28 +116,23 @@ class _Errors:
     may confuse the two about as often as the references do. Where only one of them overflowed, anything goes.
     """
 
-    def __init__(self, tensor: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor, least_size: float) -> None:
         width = next((size for size in reversed(eager.shape) if size > 1), 1)
         width = width if eager.numel() > width else 1  # a vector is a column, so that each element is a row
         chunks = (
-            each.detach().reshape(-1, width).split(max(1, _CHUNK_ELEMENTS // width)) for each in (tensor, eager, exact)
+            each.detach().reshape(-1, width).split(max(1, CHUNK_ELEMENTS // width)) for each in (tensor, eager, exact)
         )
-        self.tiny = torch.finfo(eager.dtype).tiny
+        self.tiny = max(torch.finfo(eager.dtype).tiny, least_size)
+        self.least_norm = max(self.tiny, least_size * math.sqrt(eager.numel()))
         counts, rows, cols = [], [], []
         for got, near, true in zip(*chunks, strict=True):
-            got, rounded = got.double(), true.to(near.dtype).double()
-            near = near.double()
-            finite = near.isfinite() & rounded.isfinite()
-            agreed = (near.isnan() & rounded.isnan()) | (near.isinf() & (near == rounded))
-            same = (got.isnan() & near.isnan()) | (got == near)
-            misplaced = (agreed & got.isfinite()) | (finite & ~got.isfinite())
-            confused = agreed & ~got.isfinite() & ~same
-            disputed = ~agreed & ~near.isfinite() & ~rounded.isfinite()
-            counts.append(torch.stack([misplaced.sum(), confused.sum(), disputed.sum()]))
-            error, size = torch.where(finite, got - true, 0).abs(), torch.where(finite, true, 0).abs().double()
-            support = size > 0
-            rows.append([error.amax(1), size.amax(1), support.sum(1), error.square().sum(1), size.square().sum(1)])
-            cols.append([error.amax(0), size.amax(0), support.sum(0)])
+            error, size, count = _differences(got, near, true)
+            counts.append(count)
+            largest = partial(torch.linalg.vector_norm, ord=math.inf)
+            squares = [torch.linalg.vector_norm(each, dim=1).square() for each in (error, size)]
+            support = size != 0
+            rows.append([largest(error, dim=1), largest(size, dim=1), support.sum(1), *squares])
+            cols.append([largest(error, dim=0), largest(size, dim=0), support.sum(0)])
         wrong, mixed_up, unsure = torch.stack(counts).sum(0).tolist()
         self.misplaced: int = wrong + (mixed_up if mixed_up > MULTIPLE * unsure else 0)
         *self.rows, self.row_squares, self.exact_squares = (torch.cat(parts) for parts in zip(*rows, strict=True))
@@ -138,7 +142,7 @@ class _Errors:
     def norm(self, spared_rows: int = 0) -> float:
         """‖error‖ / ‖exact‖, leaving out the error of the worst `spared_rows` rows."""
         squares = self.row_squares.sort().values[:-spared_rows] if spared_rows else self.row_squares
-        return math.sqrt(squares.sum()) / max(math.sqrt(self.exact_squares.sum()), self.tiny)
+        return math.sqrt(squares.sum()) / max(math.sqrt(self.exact_squares.sum()), self.least_norm)
 
     def worst(self) -> float:
         """The largest error relative to the largest value of its row or column, so that small lines count in full."""
@@ -146,3 +150,21 @@ class _Errors:
             float((errors / torch.where(support >= _LEAST_SUPPORT, sizes, sizes.max()).clamp(min=self.tiny)).max())
             for errors, sizes, support in (self.rows, self.cols)
         )
+
+
+def _differences(got: torch.Tensor, near: torch.Tensor, true: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The errors and exact values of the measured elements, and the counts of misplaced, confused and disputed ones."""
+    true = true.double()
+    if near.itemsize > 1:
+        sizes = torch.stack([torch.linalg.vector_norm(each, math.inf).double() for each in (got, near, true)])
+        if (sizes <= torch.finfo(near.dtype).max).all():  # the usual case, at a fifth of the memory traffic
+            return got - true, true, true.new_zeros(3, dtype=torch.int64)
+    got, rounded, near = got.double(), true.to(near.dtype).double(), near.double()
+    finite = near.isfinite() & rounded.isfinite()
+    agreed = (near.isnan() & rounded.isnan()) | (near.isinf() & (near == rounded))
+    same = (got.isnan() & near.isnan()) | (got == near)
+    misplaced = (agreed & got.isfinite()) | (finite & ~got.isfinite())
+    confused = agreed & ~got.isfinite() & ~same
+    disputed = ~agreed & ~near.isfinite() & ~rounded.isfinite()
+    counts = torch.stack([misplaced.sum(), confused.sum(), disputed.sum()])
+    return torch.where(finite, got - true, 0), torch.where(finite, true, 0), counts

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 from burnish.core.home import home
 
 Result = TypeVar("Result")
+
+_SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
 class WorkerError(Exception):
@@ -29,14 +31,14 @@ class WorkerTimeoutError(WorkerError):
 class Zygote:
     """A process that has run `prepare` and forks workers. It and they end when this process does."""
 
-    def __init__(self, prepare: Callable[[], object]) -> None:
+    def __init__(self, prepare: Callable[[], object], environment: Mapping[str, str] = os.environ) -> None:
         self._control, theirs = Pipe()
         self._lock = threading.Lock()
         with theirs, (home() / "workers.log").open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "burnish.judge.zygote", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -47,13 +49,18 @@ class Zygote:
         weakref.finalize(self, _end, self._control, self._process)
 
     @property
-    def alive(self) -> bool:
-        return self._owner == os.getpid() and not self._control.closed and self._process.poll() is None
+    def owned(self) -> bool:
+        """False in a fork of the process that started it."""
+        return self._owner == os.getpid()
 
-    def fork(self) -> tuple[int, Connection]:
+    @property
+    def alive(self) -> bool:
+        return self.owned and not self._control.closed and self._process.poll() is None
+
+    def fork(self, environment: Mapping[str, str]) -> tuple[int, Connection]:
         ours, theirs = Pipe()
         with theirs:
-            return self._ask("fork", dict(os.environ), theirs), ours
+            return self._ask("fork", dict(environment), theirs), ours
 
     def kill(self, pid: int) -> int:
         return self._ask("kill", pid)
@@ -81,8 +88,8 @@ def _end(control: Connection, process: subprocess.Popen[bytes]) -> None:
 class Worker:
     """One process, forked on first use and again after any failure. Module-level state lasts from call to call."""
 
-    def __init__(self, zygote: Zygote) -> None:
-        self._zygote = zygote
+    def __init__(self, zygote: Zygote, environment: Mapping[str, str] = os.environ) -> None:
+        self._zygote, self._environment = zygote, environment
         self._process: tuple[int, Connection] | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -92,16 +99,15 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise WorkerError("the worker was closed")
-            self._process = self._process or self._zygote.fork()
-            connection = self._process[1]
+            self._process = self._process or self._zygote.fork(self._environment)
+            pid, connection = self._process
         try:
-            connection.send((function, args))
-            if not connection.poll(max(timeout, 0)):
-                raise WorkerTimeoutError(f"did not finish in {timeout:.0f} s")
-            succeeded, result = connection.recv()
+            succeeded, result = self._exchange(pid, connection, (function, args), timeout)
         except (EOFError, OSError):
             code = self._stop()
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            how = (
+                f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
+            )
             raise WorkerError(f"its process {how}") from None
         except BaseException:
             self._stop()
@@ -116,7 +122,18 @@ class Worker:
         self._closed = True
         self._stop()
 
+    def _exchange(self, pid: int, connection: Connection, request: object, timeout: float) -> Any:
+        connection.send(request)
+        if not connection.poll(max(timeout, 0)):
+            raise WorkerTimeoutError(f"did not finish in {timeout:.0f} s")
+        return connection.recv()
+
     def _stop(self) -> int:
         with self._lock:
             process, self._process = self._process, None
-        return self._zygote.kill(process[0]) if process and self._zygote.alive else -signal.SIGKILL
+        if process and self._zygote.alive:
+            return self._zygote.kill(process[0])
+        if process and self._zygote.owned:
+            with suppress(ProcessLookupError):
+                os.killpg(process[0], signal.SIGKILL)
+        return -signal.SIGKILL

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from burnish.core.errors import BurnishError, blame, summarize
+from burnish.core.task import Model
 from burnish.core.torch_api import Interceptor, tree_leaves, tree_map
 from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.inputs import perturbed, varied
@@ -20,7 +21,6 @@ from burnish.judge.state import Attributes, Journal, RandomState, swapped
 from burnish.judge.timing import Timer
 from burnish.judge.tolerance import Comparison, compare
 
-Model = Callable[..., Any]
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
@@ -57,7 +57,7 @@ class Workload:
     def __enter__(self) -> "Workload":
         record = RecordDraws()
         try:
-            with _intercepted(self._journal, record):
+            with intercepted(self._journal, record):
                 self.run(self.model)
         except Exception as error:
             raise BurnishError(
@@ -83,7 +83,7 @@ class Workload:
     def run(self, model: Model, call: _Call | None = None) -> Any:
         args, kwargs = call or self.call
         if not self._is_flat:
-            args, kwargs = tree_map(_own_copy, (args, kwargs))
+            args, kwargs = tree_map(own_copy, (args, kwargs))
         return model(*args, **kwargs)
 
     def race(self, models: Mapping[str, Model], seconds: float) -> dict[str, list[float]]:
@@ -121,7 +121,7 @@ class Workload:
             """The outputs, and what the call left in the tensors that it wrote."""
             self.reset()
             try:
-                with _intercepted(*modes):
+                with intercepted(*modes):
                     results = _tensors_in(self.run(model, call))
                 now = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
                 results += [tensor for tensor, original in zip(now, watched, strict=True) if id(original) in written]
@@ -165,7 +165,7 @@ class Workload:
 
 
 @contextmanager
-def _intercepted(*modes: Interceptor) -> Iterator[None]:
+def intercepted(*modes: Interceptor) -> Iterator[None]:
     """Parts that the model compiles itself run eagerly inside. Dynamo would otherwise give up on them for good."""
     with ExitStack() as stack:
         for mode in modes:
@@ -178,7 +178,7 @@ def _widened(leaf: Any) -> Any:
     return widen(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _own_copy(leaf: Any) -> Any:
+def own_copy(leaf: Any) -> Any:
     """A call may change an object that it is given, such as a cache. Tensors are covered by the journal."""
     if isinstance(leaf, (torch.Tensor, *_SCALARS)) or callable(leaf):
         return leaf

@@ -4,25 +4,31 @@ It runs as `python -m burnish.judge.zygote FD`. Unlike `multiprocessing`, that n
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+import psutil
+
 from burnish.core.errors import summarize
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve_forks(control: Connection) -> None:
     """Answer `("fork", environment)` with a process id and `("kill", pid)` with its exit code, until the owner goes."""
     control.recv()()
-    children = set()
+    _adopt_orphans()
+    children: set[int] = set()
     try:
         while True:
             verb, argument = control.recv()
             if verb == "kill":
                 children.discard(argument)
-                control.send(_kill(argument))
+                control.send(_kill(argument, spared=children))
                 continue
             handle = recv_handle(control)
             if (pid := os.fork()) == 0:
@@ -34,19 +40,32 @@ def serve_forks(control: Connection) -> None:
             control.send(pid)
     except (EOFError, OSError):
         for pid in children:
-            _kill(pid)
+            _kill(pid, spared=children)
 
 
-def _kill(pid: int) -> int:
+def _adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, so that not even a daemon gets away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _kill(pid: int, spared: set[int]) -> int:
+    """End a worker, and then all that it left behind."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    os.kill(pid, signal.SIGKILL)
+    status = os.waitpid(pid, 0)[1]
+    while orphans := [child.pid for child in psutil.Process().children() if child.pid not in spared]:
+        for orphan in orphans:
+            os.kill(orphan, signal.SIGKILL)
+            os.waitpid(orphan, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 def _become_worker(connection: Connection, environment: dict[str, str]) -> None:
     """Answer each `(function, args)` with `(True, result)` or `(False, reason)`. Never returns."""
     status = 1
     try:
+        _adopt_orphans()
         os.environ.clear()
         os.environ.update(environment)
         while True:

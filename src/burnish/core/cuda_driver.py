@@ -1,0 +1,56 @@
+"""The few calls of CUDA's driver that PyTorch does not offer. Each needs this thread's context to exist."""
+
+import ctypes
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        raise OSError(f"{name} failed with CUDA error {status}")
+
+
+def _as_tensor(address: int, nbytes: int) -> torch.Tensor:
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+def allocate_shareable(nbytes: int) -> tuple[torch.Tensor, bytes]:
+    """Bytes, and the handle by which another process maps them. PyTorch's own sharing would expose a whole segment."""
+    address, handle = ctypes.c_uint64(), _IpcHandle()
+    _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(nbytes))
+    try:
+        _call("cuIpcGetMemHandle", ctypes.byref(handle), address)
+    except OSError:
+        _call("cuMemFree_v2", address)
+        raise
+    return _as_tensor(address.value, nbytes), bytes(handle)
+
+
+def free_shareable(tensor: torch.Tensor) -> None:
+    _call("cuMemFree_v2", ctypes.c_uint64(tensor.data_ptr()))
+
+
+def map_shared(handle: bytes, nbytes: int) -> torch.Tensor:
+    address = ctypes.c_uint64()
+    _call("cuIpcOpenMemHandle_v2", ctypes.byref(address), _IpcHandle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
+    return _as_tensor(address.value, nbytes)
+
+
+def unpin_l2() -> None:
+    """Lines that a kernel marked as persisting would outlast a flush. Cards without the feature refuse the call."""
+    _library().cuCtxResetPersistingL2Cache()

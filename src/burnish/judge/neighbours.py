@@ -1,0 +1,55 @@
+"""Other users of a card, whose work would enter a measurement."""
+
+import os
+import statistics
+from contextlib import suppress
+from itertools import pairwise
+
+import psutil
+import pynvml
+import torch
+
+from burnish.judge.timing import keep_busy
+
+_PROBES = 60
+_PROBE_S = 5e-4  # together, many of the time slices in which a GPU serves its processes
+_BUSY_SHARE = 0.15
+
+
+def other_users(device: torch.device) -> list[str]:
+    """Call this with the lease held, when Burnish's own processes are idle."""
+    if device.type != "cuda":
+        return []
+    found = _other_processes(device)
+    if (share := min(_stolen_share(), _stolen_share())) > _BUSY_SHARE:
+        found.append(f"another program takes {share:.0%} of the card's time")
+    return found
+
+
+def _stolen_share() -> float:
+    """Times a train of equal kernels. It works in a container too, where the driver hides other processes."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_PROBES)]
+    for mark in marks:
+        keep_busy(_PROBE_S)
+        mark.record()
+    marks[-1].synchronize()
+    gaps = [before.elapsed_time(after) for before, after in pairwise(marks)]
+    return float(1 - len(gaps) * statistics.quantiles(gaps)[0] / sum(gaps))
+
+
+def _other_processes(device: torch.device) -> list[str]:
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        pids = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+    except pynvml.NVMLError:
+        return []
+    if os.getpid() not in pids:  # they are numbered in another namespace
+        return []
+    found = []
+    for pid in sorted(pids - {os.getpid()}):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if "burnish.judge.zygote" not in process.cmdline():
+                found.append(f"process {pid} ({process.name()}) has the card open")
+    return found
