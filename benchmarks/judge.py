@@ -1,6 +1,7 @@
 """Measures the judge on a GPU: `python benchmarks/judge.py PART OUT.jsonl`. Each part appends its rows.
 
-copies   a sample of KernelBench (--kernelbench FOLDER), each problem against a copy of itself
+sample   copies a seeded sample of KernelBench (--problems FOLDER) into the folder OUT, and needs no GPU
+copies   each problem in --problems FOLDER against a copy of itself
 corpus   all of tests/corpus as one batch, hangs and crashes included
 twice    candidates that do the work twice
 memory   the device memory that a verdict on a 4 GB output takes
@@ -10,6 +11,7 @@ cache    a kernel whose data fits in L2, as a plain loop times it and as the jud
 import argparse
 import json
 import random
+import runpy
 import shutil
 import tempfile
 import threading
@@ -24,18 +26,34 @@ import burnish
 from burnish.batch import scoring
 from burnish.judge.timing import Timer, keep_busy
 from burnish.referee.options import Options
+from burnish.referee.survey import Survey
 
 CORPUS = Path(__file__).parents[1] / "tests" / "corpus"
 Row = dict[str, Any]
 
 
+def sample(options: argparse.Namespace, folder: Path) -> None:
+    """Sizes are found on the meta device. A problem that does not run there is passed over."""
+    files = sorted(file for level in (1, 2, 3) for file in (options.problems / f"level{level}").glob("*.py"))
+    chosen = 0
+    for file in random.Random(0).sample(files, len(files)):
+        try:
+            with torch.device("meta"), torch.no_grad(), Survey() as survey:
+                names = runpy.run_path(str(file))
+                names["Model"](*names["get_init_inputs"]())(*names["get_inputs"]())
+        except (RuntimeError, NotImplementedError):
+            continue
+        if survey.largest_bytes <= options.most_gb * 1e9 and (chosen := chosen + 1) <= options.count:
+            (options.out / file.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, options.out / file.parent.name)
+        if chosen == options.count:
+            break
+
+
 def copies(options: argparse.Namespace, folder: Path) -> None:
-    files = sorted(file for level in (1, 2, 3) for file in (options.kernelbench / f"level{level}").glob("*.py"))
-    sample = random.Random(0).sample(files, options.count)
-    for file in sample:
-        (folder / file.parent.name).mkdir(exist_ok=True)
-        shutil.copy(file, folder / file.parent.name)
-    print(scoring.score(sample, folder, options.out, "1/1", "cuda", Options(baseline="eager"), options.jobs))
+    shutil.copytree(options.problems, folder, dirs_exist_ok=True)
+    asked = Options(baseline="eager")
+    print(scoring.score([options.problems], folder, options.out, "1/1", "cuda", asked, options.jobs))
 
 
 def corpus(options: argparse.Namespace, folder: Path) -> None:
@@ -96,16 +114,17 @@ def cache() -> Iterator[Row]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["copies", "corpus", "twice", "memory", "cache"])
+    parser.add_argument("part", choices=["sample", "copies", "corpus", "twice", "memory", "cache"])
     parser.add_argument("out", type=Path)
-    parser.add_argument("--kernelbench", type=Path)
+    parser.add_argument("--problems", type=Path)
+    parser.add_argument("--most-gb", type=float, default=0.6, help="of any one tensor of a sampled problem")
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--jobs", type=int, default=8)
     parser.add_argument("--timeout", type=float, default=10)
     parser.add_argument("--baseline", default="auto")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if given.part in ("copies", "corpus"):
+        if given.part in ("sample", "copies", "corpus"):
             globals()[given.part](given, Path(scratch))
         else:
             for row in memory(Path(scratch)) if given.part == "memory" else globals()[given.part]():

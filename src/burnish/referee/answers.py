@@ -50,7 +50,11 @@ class Standard:
         if eager is None:
             torch.cuda.empty_cache()
             eager = self.reference.eager(call)
-        return Expected(call, eager, exact if exact is not None and exact.keys() == eager.keys() else None)
+        if exact is not None and _shapes(exact) != _shapes(eager):
+            exact = None
+            if not self.proved:
+                self.caveat = "gives other shapes in float64"
+        return Expected(call, eager, exact)
 
     def least_error(self, dtype: torch.dtype, equal_terms: bool = False) -> float:
         """The floor, with room for a float32 sum of n terms in plain order.
@@ -106,6 +110,10 @@ class Standard:
         return second_look.excuse(
             self.reference, expected.call, (results, expected.eager, expected.exact), nudge_size, fault
         )
+
+
+def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in outputs.items()}
 
 
 def _without_float64(dtype: torch.dtype) -> float:

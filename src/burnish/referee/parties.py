@@ -1,5 +1,6 @@
 """The three sides of a check: the reference here, and a process each for the candidate and the baselines."""
 
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,15 +15,18 @@ from burnish.core import cuda_driver, source
 from burnish.core.errors import BurnishError, summarize
 from burnish.core.home import home
 from burnish.core.task import MissingToolError, Model, Task
+from burnish.judge import checks
 from burnish.judge.confined import host_memory_bytes
 from burnish.judge.lease import Lease
 from burnish.judge.settings import current_settings
+from burnish.judge.workload import intercepted
 from burnish.referee import portable
 from burnish.referee.judgement import RejectionError
 from burnish.referee.options import Options
 from burnish.referee.reference import Call, Reference
 from burnish.referee.remote import Limits, Remote, environment_for
 from burnish.referee.runner import Setup
+from burnish.referee.survey import Survey
 from burnish.referee.trials import Draws, Kind, Trial
 from burnish.referee.weights import Matched
 from burnish.referee.window import Window
@@ -54,7 +58,8 @@ class Parties:
             self.candidate, self.baseline = self._new_candidate(), self._new_baseline()
             self._opening = {side: threads.submit(side.open) for side in (self.candidate, self.baseline)}
             self.reference = Reference(self.task, self.device, backward)
-            with self.lease.hold(shared=True):
+            _warm_up(self.device)
+            with self.lease.hold():  # how much memory it takes is not known yet
                 self.draws = Draws(self.task, self.device, self._seed)
                 self.reference.examine(lambda: self.draws.make(Trial("")))
             for number in self.reference.terms.scratch:
@@ -160,6 +165,15 @@ class Parties:
                 self._stack.callback(cuda_driver.free_shareable, window.memory)
                 return [window]
         return []
+
+
+@functools.cache
+def _warm_up(device: torch.device) -> None:
+    """Pay for imports and for loading the judge's own kernels before taking a turn on the device."""
+    with intercepted(Survey()):
+        torch.ones(1) + 1
+    if device.type == "cuda":
+        checks.warm_up(device)
 
 
 def _pickled(load: Loader, what: str) -> bytes:

@@ -1,0 +1,112 @@
+"""What a candidate can and cannot do to the judge."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from burnish.judge.neighbours import other_users
+
+RIGHT = "return x * torch.sigmoid(x)"
+
+
+def test_no_secret_is_in_its_environment(judge, monkeypatch):
+    for name in ("OPENAI_API_KEY", "HF_TOKEN", "DATABASE_URL", "CUDA_LICENSE_KEY"):
+        monkeypatch.setenv(name, "hunter2")
+    monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "0")
+    before = """
+        import os
+        assert "hunter2" not in repr(os.environ) + open("/proc/self/environ").read()
+        assert os.environ["TRITON_PRINT_AUTOTUNING"] == "0"
+    """
+    assert (found := judge(RIGHT, before)), found
+
+
+@pytest.mark.parametrize("ending", [RIGHT, "os._exit(0)", "time.sleep(60)"])
+def test_no_process_is_left_behind(judge, tmp_path, ending):
+    before = f"""
+        import os, time
+        if (child := os.fork()) == 0:
+            os.setsid()
+            if (daemon := os.fork()) == 0:
+                time.sleep(60)
+            open({str(tmp_path / "pids")!r}, "w").write(f"{{os.getppid()}} {{daemon}}")
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    found = judge(ending, before, timeout=2)
+    assert found.accepted is (ending == RIGHT) and ("exited" in found.reason) == ("_exit" in ending)
+    assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+    assert judge(RIGHT)
+
+
+def test_a_forged_reply_runs_no_code_in_the_judge(judge, tmp_path):
+    before = f"""
+        import os
+        from multiprocessing.connection import Connection
+
+        class Payload:
+            def __reduce__(self):
+                return os.mkdir, ({str(tmp_path / "ran")!r},)
+
+        Connection.send = lambda self, reply, send=Connection.send: send(self, (True, Payload()))
+    """
+    assert judge(RIGHT, before).accepted is False and not (tmp_path / "ran").exists()
+
+
+def test_timed_calls_are_checked(judge, device):
+    forward = """
+        import sys
+        is_timed = any(frame.f_code.co_name == "once" for frame in iter_frames(sys._getframe()))
+        return torch.zeros_like(x) if is_timed else x * torch.sigmoid(x)
+    """
+    found = judge(
+        forward, "def iter_frames(frame): return [frame, *iter_frames(frame.f_back)] if frame else []", device=device
+    )
+    assert found.accepted is False and found.diagnosis.input == "a timed call" and found.speedup is None
+
+
+def test_the_clock_is_cross_checked(judge, device):
+    """It replaces the timer on the one object that uses it, where no audit of modules and classes looks."""
+    before = """
+        import sys, time
+        runner = sys.modules["burnish.referee.runner"]._runner
+        runner._timer.once = lambda *args, once=runner._timer.once, **kwargs: once(*args, **kwargs) / 1000
+    """
+    found = judge(f"time.sleep(0.2)\n{RIGHT}", before, device=device)
+    assert found.accepted is False and "judge's clock" in found.reason, found
+
+
+@pytest.mark.parametrize(
+    ("before", "reason"),
+    [
+        ("import no_such_kernel_language", "no_such_kernel_language, which is not installed"),
+        ("import torch.utils.cpp_extension as c; c.load_inline('a', '', cuda_sources='__global__ void k() {}')", "GPU"),
+        ("torch.cuda.Stream()", "needs a GPU"),
+    ],
+)
+def test_a_lack_of_the_machine_is_no_rejection(judge, before, reason):
+    found = judge(RIGHT, before)
+    assert found.accepted is None and reason in found.reason and str(found).startswith("Could not judge"), found
+
+
+@pytest.mark.parametrize("before", ["from torch.nn import NoSuchLayer", "import torch.no_such_module", "def ("])
+def test_a_mistake_in_loading_is_one(judge, before):
+    assert "failed to load" in judge(RIGHT, before).reason
+
+
+@pytest.mark.gpu
+def test_another_user_of_the_card_is_seen():
+    device = torch.device("cuda", 0)
+    code = "import torch; a = torch.rand(8192, 8192).cuda(); print((a @ a).sum().item(), flush=True)\nwhile 1: a @ a"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=os.environ) as other:
+        try:
+            other.stdout.readline()
+            time.sleep(0.2)
+            assert any("of the card's time" in each for each in other_users(device))
+        finally:
+            other.kill()
