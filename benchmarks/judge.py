@@ -41,7 +41,7 @@ def sample(options: argparse.Namespace, folder: Path) -> None:
             with torch.device("meta"), torch.no_grad(), Survey() as survey:
                 names = runpy.run_path(str(file))
                 names["Model"](*names["get_init_inputs"]())(*names["get_inputs"]())
-        except (RuntimeError, NotImplementedError):
+        except (RuntimeError, ImportError):
             continue
         if survey.largest_bytes <= options.most_gb * 1e9 and (chosen := chosen + 1) <= options.count:
             (options.out / file.parent.name).mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,15 @@ def test_the_benchmark_tables_are_those_of_the_committed_rows():
     assert tables["page"]() == tables["PAGE"].read_text()
 
 
-def test_the_first_example_runs(capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "optimizing.md").read_text(), re.DOTALL)[1]
-    exec(example, names := {})
+def run_first_example(page):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1], names := {})
+    return names
+
+
+def test_the_example_of_checking_runs():
+    assert "large values" in run_first_example("checking.md")["verdict"].reason
+
+
+def test_the_example_of_optimizing_runs(capsys):
+    names = run_first_example("optimizing.md")
     assert names["y"].shape == (256, 512) and "Whole model" in capsys.readouterr().out

@@ -13,16 +13,17 @@ from burnish.compiler.planning import Entry, Planner
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan, Speedup
 from burnish.core.progress import Progress
+from burnish.core.task import Model
 from burnish.judge.lease import Lease
-from burnish.judge.timing import is_gain, keep_busy, speedup
+from burnish.judge.timing import LEAST_GAIN, is_gain, is_noisy, keep_busy, speedup
 from burnish.judge.tolerance import Comparison
-from burnish.judge.workload import Model, Workload
+from burnish.judge.workload import Workload
 
-_RACE_S = 0.5
+_RACE_S = (0.5, 2.0, 4.0)
 _MOST_ATTEMPTS = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Side:
     """A variant, and what is known about it."""
 
@@ -105,9 +106,7 @@ class Contest:
                 side.comparison = checked.comparisons[side.variant.name]
                 side.fault = side.comparison.fault
         running = [side for side in everyone if not side.fault]
-        times = self._workload.race({side.variant.name: self._model(side.variant) for side in running}, _RACE_S)
-        for side in running:
-            side.times = times[side.variant.name]
+        self._race(running)
 
         baselines = [side for side in self.baselines if not side.fault]
         self.baseline = min(baselines, key=lambda side: side.ms)
@@ -120,6 +119,19 @@ class Contest:
         self.kernel_share = self._measure_kernel_share()
         self.winner, self.speedup = best, found
         return None
+
+    def _race(self, sides: Sequence[Side]) -> None:
+        """A few disturbed rounds can hide a clear gain. So while noise leaves the answer open, rounds are added."""
+        for side in sides:
+            side.times = []
+        for seconds in _RACE_S:
+            times = self._workload.race({side.variant.name: self._model(side.variant) for side in sides}, seconds)
+            for side in sides:
+                side.times += times[side.variant.name]
+            best = min((side for side in sides if side in self.challengers), key=lambda side: side.ms, default=None)
+            gains = [speedup(side.times, best.times) for side in sides if best and side not in self.challengers]
+            if not any(is_noisy(gain) and gain.low <= LEAST_GAIN < gain.high for gain in gains):
+                return
 
     def _measure_kernel_share(self) -> float:
         """Of the GPU's time in one call. The GPU waits until all is launched, so that gaps count for neither side."""

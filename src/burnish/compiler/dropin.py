@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from burnish.judge.workload import Model
+from burnish.core.task import Model
 
 Forward = Callable[..., Any]
 """Takes the module, or the function itself, and then the call's arguments."""

@@ -19,11 +19,12 @@ from burnish.compiler.summary import RegionSummary, SideSummary, Summary
 from burnish.core import torch_api
 from burnish.core.errors import BurnishError, summarize
 from burnish.core.progress import Progress
+from burnish.core.task import Model
 from burnish.core.tensors import TensorSpec, is_static
 from burnish.judge import checks
 from burnish.judge.lease import Lease
 from burnish.judge.settings import tf32_allowed
-from burnish.judge.workload import Model, Workload
+from burnish.judge.workload import Workload
 from burnish.search.executor import shared_zygote
 from burnish.search.tuner import Tuner, software_versions
 

@@ -15,9 +15,10 @@ from burnish.compiler.stitch import cache_key, stitch
 from burnish.core import torch_api
 from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
+from burnish.core.task import Model
 from burnish.judge.lease import Lease
 from burnish.judge.settings import tf32_allowed
-from burnish.judge.workload import Model, Workload
+from burnish.judge.workload import Workload
 
 _WARM_UP_CALLS = 3  # with CUDA graphs the first call warms up, the second records and the third replays
 
