@@ -2,10 +2,8 @@
 
 sample   copies a seeded sample of KernelBench (--problems FOLDER) into the folder OUT, and needs no GPU
 copies   each problem in --problems FOLDER against a copy of itself
-corpus   all of tests/corpus as one batch, hangs and crashes included
-twice    candidates that do the work twice
-memory   the device memory that a verdict on a 4 GB output takes
-cache    a kernel whose data fits in L2, as a plain loop times it and as the judge does
+corpus   --folders of tests/corpus as one batch, hangs and crashes included
+single   candidates that do the work twice; a kernel whose data fits in L2; the memory for a 4 GB output
 """
 
 import argparse
@@ -58,7 +56,7 @@ def copies(options: argparse.Namespace, folder: Path) -> None:
 
 def corpus(options: argparse.Namespace, folder: Path) -> None:
     (folder / "corpus").mkdir()
-    for problem in CORPUS.glob("*/problem.py"):
+    for problem in (CORPUS / name / "problem.py" for name in options.folders):
         shutil.copy(problem, folder / "corpus" / f"{problem.parent.name}.py")
         shutil.copytree(problem.parent, folder / "new" / problem.parent.name, ignore=lambda *_: ["problem.py"])
     asked = Options(timeout=options.timeout, memory_gb=3, baseline=options.baseline)
@@ -72,15 +70,17 @@ def twice() -> Iterator[Row]:
     }
     for name, (function, inputs) in cases.items():
         found = burnish.check(function, lambda *args, f=function: (f(*args), f(*args))[1], inputs, baseline="eager")
-        yield {"case": name} | found.to_dict()
+        yield found.to_dict() | {"case": name}
 
 
 def memory(folder: Path) -> Iterator[Row]:
-    """All processes together, by the driver's account, so their CUDA contexts count too."""
+    """By the driver's account, so all three processes count, and the two runners' CUDA contexts."""
     problem = folder / "gelu.py"
     problem.write_text("import torch\nModel = torch.nn.GELU\ndef get_inputs(): return [torch.rand(16384, 65536)]\n")
     pynvml.nvmlInit()
     card, done = pynvml.nvmlDeviceGetHandleByIndex(0), threading.Event()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     used = [pynvml.nvmlDeviceGetMemoryInfo(card).used]
 
     def watch() -> None:
@@ -114,19 +114,21 @@ def cache() -> Iterator[Row]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["sample", "copies", "corpus", "twice", "memory", "cache"])
+    parser.add_argument("part", choices=["sample", "copies", "corpus", "single"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--problems", type=Path)
     parser.add_argument("--most-gb", type=float, default=0.6, help="of any one tensor of a sampled problem")
+    parser.add_argument("--folders", nargs="+", default=["softmax", "swish"])
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--jobs", type=int, default=8)
-    parser.add_argument("--timeout", type=float, default=10)
+    parser.add_argument("--timeout", type=float, default=20)
     parser.add_argument("--baseline", default="auto")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if given.part in ("sample", "copies", "corpus"):
             globals()[given.part](given, Path(scratch))
         else:
-            for row in memory(Path(scratch)) if given.part == "memory" else globals()[given.part]():
-                with given.out.open("a") as out:
-                    print(json.dumps({"part": given.part} | row), file=out)
+            for part in (twice(), cache(), memory(Path(scratch))):
+                for row in part:
+                    with given.out.open("a") as out:
+                        print(json.dumps({"part": part.__name__} | row), file=out)

@@ -72,3 +72,26 @@ def test_twice_the_work_takes_twice_the_time():
     with Lease(x.device).hold():
         times = Timer(x.device).race({"once": lambda: x @ x, "twice": lambda: (x @ x, x @ x)}, 0.2, with_host=False)
     assert 1.2 < speedup(times["twice"], times["once"]).ratio < 4
+
+
+def test_only_shared_turns_overlap_and_one_set_aside_blocks_nobody():
+    def gets_in(shared):
+        got = threading.Event()
+
+        def take():
+            with Lease(torch.device("cpu")).hold(shared):
+                got.set()
+
+        (thread := threading.Thread(target=take)).start()
+        threads.append(thread)
+        return got.wait(30 if is_expected else 0.3)
+
+    lease, threads, is_expected = Lease(torch.device("cpu")), [], True
+    with lease.hold(shared=True):
+        assert gets_in(shared=True)
+        with lease.set_aside():
+            assert lease.is_set_aside() and gets_in(shared=False)
+        is_expected = False
+        assert not gets_in(shared=False)
+    for thread in threads:
+        thread.join()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from burnish.judge.neighbours import other_users
+from burnish.judge.neighbours import busy_share
 
 RIGHT = "return x * torch.sigmoid(x)"
 
@@ -107,6 +107,6 @@ def test_another_user_of_the_card_is_seen():
         try:
             other.stdout.readline()
             time.sleep(0.2)
-            assert any("of the card's time" in each for each in other_users(device))
+            assert busy_share(device) > 0.25
         finally:
             other.kill()

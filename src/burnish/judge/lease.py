@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ class Lease:
         self.device = device
         self.held_s = 0.0
         self.waited_s = 0.0
+        self._shared_handle: int | None = None
         name = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else "cpu"
         self._path = Path(_folder(), f"burnish-{name}.lock")
 
@@ -35,16 +36,10 @@ class Lease:
         if _holders.get(self._path) is threading.current_thread():
             yield
             return
-        asked = time.monotonic()
-        with ExitStack() as stack:
-            # An exclusive turn waits in a gate, or a stream of shared ones would keep it waiting for ever.
-            with _locked(self._path.with_suffix(".gate"), fcntl.LOCK_EX):
-                if not shared:
-                    stack.enter_context(_locked(self._path, fcntl.LOCK_EX))
-            if shared:
-                stack.enter_context(_locked(self._path, fcntl.LOCK_SH))
+        with _opened(self._path) as handle:
+            self._wait(handle, shared)
             _holders[self._path], granted = threading.current_thread(), time.monotonic()
-            self.waited_s += granted - asked
+            self._shared_handle = handle if shared else None
             try:
                 yield
                 if self.device.type == "cuda":
@@ -52,16 +47,48 @@ class Lease:
                     torch.cuda.empty_cache()
             finally:
                 _holders.pop(self._path, None)
+                self._shared_handle = None
                 self.held_s += time.monotonic() - granted
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Give up a shared turn for a call that mostly compiles, and may hang. Those that time can ask about it."""
+        if (handle := self._shared_handle) is None:
+            yield
+            return
+        with _opened(self._path.with_suffix(".aside")) as aside:
+            fcntl.flock(aside, fcntl.LOCK_SH)
+            fcntl.flock(handle, fcntl.LOCK_UN)
+            yield
+        self._wait(handle, shared=True)
+
+    def is_set_aside(self) -> bool:
+        """Whether any process is in such a call."""
+        with _opened(self._path.with_suffix(".aside")) as aside:
+            try:
+                fcntl.flock(aside, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def _wait(self, handle: int, shared: bool) -> None:
+        asked = time.monotonic()
+        # An exclusive turn waits in a gate, or a stream of shared ones would keep it waiting for ever.
+        with _opened(self._path.with_suffix(".gate")) as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            if not shared:
+                fcntl.flock(handle, fcntl.LOCK_EX)
+        if shared:
+            fcntl.flock(handle, fcntl.LOCK_SH)
+        self.waited_s += time.monotonic() - asked
 
 
 @contextmanager
-def _locked(path: Path, kind: int) -> Iterator[None]:
+def _opened(path: Path) -> Iterator[int]:
     # Read-only, and created only if missing: that is how another user's file in a sticky folder can be opened.
     handle = os.open(path, os.O_RDONLY if path.exists() else os.O_RDONLY | os.O_CREAT, 0o444)
     try:
-        fcntl.flock(handle, kind)
-        yield
+        yield handle
     finally:
         fcntl.flock(handle, fcntl.LOCK_UN)  # closing alone would leave it locked by a child forked meanwhile
         os.close(handle)

@@ -11,19 +11,16 @@ import torch
 
 from burnish.judge.timing import keep_busy
 
-_PROBES = 60
+_PROBES = 40
 _PROBE_S = 5e-4  # together, many of the time slices in which a GPU serves its processes
 _BUSY_SHARE = 0.15
 
 
-def other_users(device: torch.device) -> list[str]:
-    """Call this with the lease held, when Burnish's own processes are idle."""
-    if device.type != "cuda":
-        return []
-    found = _other_processes(device)
-    if (share := min(_stolen_share(), _stolen_share())) > _BUSY_SHARE:
-        found.append(f"another program takes {share:.0%} of the card's time")
-    return found
+def busy_share(device: torch.device) -> float:
+    """Of the card's time, that other processes take just now. Too little to tell from noise counts as none."""
+    if device.type != "cuda" or _stolen_share() <= _BUSY_SHARE:
+        return 0.0
+    return share if (share := _stolen_share()) > _BUSY_SHARE else 0.0  # the first may have met a rising clock
 
 
 def _stolen_share() -> float:
@@ -37,7 +34,10 @@ def _stolen_share() -> float:
     return float(1 - len(gaps) * statistics.quantiles(gaps)[0] / sum(gaps))
 
 
-def _other_processes(device: torch.device) -> list[str]:
+def other_processes(device: torch.device) -> list[str]:
+    """Those that have the card open, where the driver names them, but for Burnish's workers."""
+    if device.type != "cuda":
+        return []
     try:
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")

@@ -107,9 +107,10 @@ class Standard:
             return False
         is_double = all(results[name].dtype is torch.float64 for name in names)
         nudge_size = self.least_error(torch.float64 if is_double else torch.float32) / 4
-        return second_look.excuse(
-            self.reference, expected.call, (results, expected.eager, expected.exact), nudge_size, fault
-        )
+        # An extreme input may cancel all but a sum's own error, as when a norm meets a bias and little else.
+        rounding = nudge_size if trial.is_extreme else min(nudge_size, _FLOAT32_EPS)
+        answers = results, expected.eager, expected.exact
+        return second_look.excuse(self.reference, expected.call, answers, nudge_size, rounding, fault)
 
 
 def _shapes(outputs: Outputs) -> dict[str, torch.Size]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -277,7 +277,8 @@ class Examiner:
 
     def _call(self, call: Call, expected: Expected | None = None) -> Outputs:
         self._parties.candidate.ask("arm", call.seed, False)
-        self._parties.candidate.run("call", call.times)
+        with nullcontext() if self._found.checked else self._parties.lease.set_aside():
+            self._parties.candidate.run("call", call.times)
         return self._collect(expected)
 
     def _collect(self, expected: Expected | None) -> Outputs:

@@ -3,12 +3,13 @@
 import itertools
 import random
 import statistics
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from burnish.core.errors import BurnishError
 from burnish.core.task import MissingToolError
-from burnish.judge.neighbours import other_users
+from burnish.judge.neighbours import busy_share, other_processes
 from burnish.judge.timing import is_noisy, rounds, speedup
 from burnish.referee.examiner import Examiner
 from burnish.referee.judgement import Baseline, Judgement, RejectionError
@@ -60,16 +61,20 @@ class Race:
         found, parties = self._found, self._parties
         running = [side for side in found.baselines if not side.rejected]
         names = [CANDIDATE, *(side.name for side in running)]
-        found.other_users = other_users(parties.device)
         for _ in range(_WARM_UP_ROUNDS):
             self._round(names, defaultdict(_Times))
         for seconds in _SECONDS:
+            while (busy := busy_share(parties.device)) and parties.lease.is_set_aside():
+                time.sleep(0.1)  # another candidate's first call is on the card, and its time limit will end that
             times: dict[str, _Times] = defaultdict(_Times)
             for order in rounds(names, seconds):
                 self._round(order, times)
+            busy = max(busy, busy_share(parties.device))
             best = min(running, key=lambda side: statistics.median(times[side.name].ms))
-            if not (noisy := is_noisy(speedup(times[best.name].ms, times[CANDIDATE].ms))):
+            if not (noisy := bool(busy) or is_noisy(speedup(times[best.name].ms, times[CANDIDATE].ms))):
                 break
+        found.other_users = other_processes(parties.device)
+        found.other_users += [f"another program takes {busy:.0%} of the card's time"] * bool(busy)
         while self._chooser.random() < 0.5:  # so that it cannot know which call is the last
             self._round([CANDIDATE], defaultdict(_Times))
         self._check_samples()

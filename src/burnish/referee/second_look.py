@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.tensors import is_static
 from burnish.core.torch_api import schema_arguments
 from burnish.judge.float64 import Float64
 from burnish.judge.memory import raw
@@ -40,18 +41,20 @@ def excuse(
     call: Call,
     answers: tuple[Outputs, Outputs, Outputs],
     nudge_size: float,
+    rounding: float,
     fault: Callable[[], str | None],
 ) -> bool:
     """Whether `fault` goes away once each excused element of the result has been given eager's value, in place.
 
-    `answers` are the result, eager's and the exact one. Inputs and weights are nudged by `nudge_size` of themselves.
+    `answers` are the result, eager's and the exact one. Inputs and weights are nudged by `nudge_size` of themselves,
+    and each op's result by `rounding`.
     """
     results, eager, exact = answers
     claimed = [each.clone() for each in results.values() if each.dtype in (torch.int32, torch.int64)]
     coarsest = max((torch.finfo(each.dtype).eps for each in _floats(call.inputs)), default=nudge_size)
     start, previous, seeds = time.monotonic(), fault(), itertools.count()
     for run in range(_RUNS):
-        mode = _OtherChoices(reference.draws, run, max(coarsest, 8 * nudge_size), claimed)
+        mode = _OtherChoices(reference.draws, run, max(coarsest, 8 * nudge_size), rounding, claimed)
         try:
             moved = reference.exact(call, mode, partial(_nudge, size=nudge_size, seeds=seeds))
         except Exception:
@@ -92,18 +95,22 @@ def _excuse_elements(result: torch.Tensor, eager: torch.Tensor, exact: torch.Ten
 
 
 class _OtherChoices(Float64):
-    """Where an op picks among values that tie, or nearly, it picks others: the last, the first, then at random.
+    """Rounds each op's result another way.
 
+    Where an op picks among values that tie, or nearly, it picks others: the last, the first, then at random.
     If the candidate returned the op's indices and they pick such values, it picks those.
     """
 
-    def __init__(self, draws: Iterable[torch.Tensor], run: int, closeness: float, claimed: list[torch.Tensor]) -> None:
+    def __init__(
+        self, draws: Iterable[torch.Tensor], run: int, closeness: float, rounding: float, claimed: list[torch.Tensor]
+    ) -> None:
         super().__init__(draws)
         self._run, self._closeness, self._claimed = run, closeness, claimed
+        self._rounding, self._seeds = rounding, itertools.count(run << 20)
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op not in _INDEXING | _SELECTING | _POOLING or not args[0].dim() or not args[0].numel():
-            return super().intercept(op, args, kwargs)
+            return self._rounded(op, super().intercept(op, args, kwargs))
         source = args[0].double()
         schema = schema_arguments(op)
         given = {each.name: each.default_value for each in schema}
@@ -124,6 +131,16 @@ class _OtherChoices(Float64):
         values = source.gather(dim, picks).reshape(indices.shape)
         values = values if args[0].is_floating_point() else values.to(args[0].dtype)
         return picks.reshape(indices.shape) if op in _INDEXING else (values, picks.reshape(indices.shape))
+
+    def _rounded(self, op: Any, result: Any) -> Any:
+        """Each new value that float32 cannot hold moves up or down."""
+        is_new = not any(each.alias_info for each in schema_arguments(op)) and "_unsafe_view" not in str(op)
+        if is_new and is_static(result) and result.dtype is torch.float64:
+            generator = torch.Generator(result.device).manual_seed(next(self._seeds))
+            for chunk in raw(result).view(result.dtype).split(CHUNK_ELEMENTS):
+                steps = torch.empty_like(chunk).random_(0, 2, generator=generator).mul_(2).sub_(1)
+                chunk.mul_(steps.mul_(chunk != chunk.float()).mul_(self._rounding).add_(1))
+        return result
 
     def _preference(self, source: torch.Tensor, dim: int | None) -> torch.Tensor:
         """From -1 to 1 for each element."""

@@ -23,7 +23,9 @@ def _headline(found: Judgement) -> str:
         return f"{'Rejected' if found.status == 'rejected' else 'Could not judge'}: {found.reason}."
     if found.speedup is None:
         return "Accepted, and not timed."
-    noise = " The timing is inconclusive: its noise is above 5%." * (found.timing == "inconclusive")
+    noise = " The timing is inconclusive: its noise is above 5%, or the card was busy." * (
+        found.timing == "inconclusive"
+    )
     if found.baseline is None or found.interval is None:
         return f"Accepted: {found.speedup:.2f}x the best baseline, as the geomean of the timed sizes.{noise}"
     times = f"{found.baseline.ms:.4g} ms -> {found.ms:.4g} ms"
