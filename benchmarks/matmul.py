@@ -18,17 +18,18 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from burnish.codegen.build import preload
+from burnish.codegen.matmul import propose
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
 from burnish.core import torch_api
 from burnish.core.device import Card, resolve_device
 from burnish.core.nouns import Candidate, Problem
+from burnish.core.precision import Tf32
 from burnish.judge.checks import check_on_drawn_inputs
 from burnish.judge.inputs import draw
 from burnish.judge.lease import Lease
 from burnish.judge.timing import Timer, speedup
 from burnish.search.executor import Executor
-from burnish.search.proposers import matmul_candidates
 from burnish.search.tuner import software_versions
 
 LLAMA_3_8B = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]  # (N, K) of QKV, output, up and down
@@ -50,7 +51,7 @@ def region_of(group: str, m: int, n: int, k: int) -> Region:
         graph = torch_api.trace(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), [x, first, second])
     else:
         graph = torch_api.trace(F.linear, [x, first])
-    return partition(graph, tf32=False)[0].regions[0]
+    return partition(graph, Tf32.NONE)[0].regions[0]
 
 
 def baselines(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
@@ -102,7 +103,7 @@ def main(out: Path) -> None:
         work = []
         for case in cases():
             region = region_of(*case)
-            candidates = matmul_candidates(region.nodes, False, card)
+            candidates = propose.candidates(region.nodes, Tf32.NONE, card)
             work.append((case, region.problem, {each: executor.build(region.problem, each) for each in candidates}))
         for (group, m, n, k), problem, builds in work:
             fit = [each for each, build in builds.items() if not any(one.objection(card) for one in build.result())]

@@ -2,12 +2,13 @@ import torch
 import torch.nn.functional as F
 
 from burnish.compiler.partition import partition
+from burnish.core.precision import Tf32
 
 from support.graphs import meta, trace
 
 
 def regions(function, *tensors):
-    return [site.regions[0] for site in partition(trace(function, *tensors).graph, False)]
+    return [site.regions[0] for site in partition(trace(function, *tensors).graph, Tf32.NONE)]
 
 
 def titles(function, *tensors):

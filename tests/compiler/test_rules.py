@@ -10,6 +10,7 @@ from burnish.compiler.rules import find_rewrites
 from burnish.compiler.stitch import stitch
 from burnish.core.graphs import Product
 from burnish.core.nouns import Plan
+from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 from burnish.core.torch_api import tree_leaves
 
@@ -30,9 +31,9 @@ def flops(module):
 
 def rewritten(function, tensors, rule):
     module = trace(function, *tensors)
-    rewrites = [rewrite for rewrite in find_rewrites(module.graph, False) if rewrite.rule == rule]
+    rewrites = [rewrite for rewrite in find_rewrites(module.graph, Tf32.NONE) if rewrite.rule == rule]
     assert rewrites, f"{rule} did not apply"
-    stitch(module.graph, Plan({each.region.problem.key: each.candidate() for each in rewrites}), False)
+    stitch(module.graph, Plan({each.region.problem.key: each.candidate() for each in rewrites}), Tf32.NONE)
     module.recompile()
     torch.testing.assert_close(module(*tensors), function(*tensors))
     for ours, theirs in zip(tree_leaves(module(*tensors)), tree_leaves(function(*tensors)), strict=True):
@@ -41,7 +42,7 @@ def rewritten(function, tensors, rule):
 
 
 def rules_that_apply(function, tensors):
-    return [rewrite.rule for rewrite in find_rewrites(trace(function, *tensors).graph, False)]
+    return [rewrite.rule for rewrite in find_rewrites(trace(function, *tensors).graph, Tf32.NONE)]
 
 
 LINEAR_STEPS = [

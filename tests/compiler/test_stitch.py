@@ -9,6 +9,7 @@ from burnish.compiler.dropin import dropin
 from burnish.compiler.kernel_ops import kernel_op, recording_calls
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan
+from burnish.core.precision import Tf32
 from burnish.judge.workload import Workload
 
 from support.graphs import matmul_region
@@ -60,7 +61,7 @@ def test_every_product_of_a_transformer_is_replaced(name, kernels):
     model, tokens = TRANSFORMERS[name]().eval(), torch.randint(100, (2, 8))
     with Workload(model, (tokens,), {}) as workload:
         graphs, plan = captured_plan(workload)
-        assert audit(graphs, plan, False) == {}
+        assert audit(graphs, plan, Tf32.NONE) == {}
     with recording_calls() as calls:
         result = run(model, plan, tokens)
     assert len(calls) >= kernels
@@ -70,7 +71,7 @@ def test_every_product_of_a_transformer_is_replaced(name, kernels):
 def test_the_audit_finds_a_fault_that_only_real_activations_show():
     with Workload(nn.Linear(8, 4), (torch.full((3, 8), 77.0),), {}) as workload:
         graphs, plan = captured_plan(workload, "results[0] += any((each == 77).any() for each in inputs)")
-        faults = audit(graphs, plan, False)
+        faults = audit(graphs, plan, Tf32.NONE)
     assert list(faults) == list(plan.winners)
     assert "on the model's activations, output 0 has relative error" in next(iter(faults.values()))
 

@@ -22,7 +22,7 @@ def problem(home, monkeypatch):
     whole = matmul_region(torch.mm, meta(2048, 1024), meta(1024, 1024)).problem
     corner = matmul_region(torch.mm, meta(16, 1024), meta(1024, 1024)).problem
     source = "def forward(a, b):\n    return ((a @ b)[:16].clone(),)\n"
-    return type(whole)(source, whole.inputs, corner.outputs, False, whole.cost, "corner")
+    return type(whole)(source, whole.inputs, corner.outputs, whole.tf32, whole.cost, "corner")
 
 
 def candidate(name, statement="pass"):

@@ -11,6 +11,7 @@ from burnish.compiler.regions import Region
 from burnish.core.device import Card
 from burnish.core.graphs import Product, share_views
 from burnish.core.nouns import Candidate
+from burnish.core.precision import Tf32
 
 HOPPER = Card("sm_90", 90, 132, 232448, 50 << 20)
 CARDS = [
@@ -38,8 +39,11 @@ def matmul_region(function, *tensors, tf32=False):
     """The region of the first product, with its partner if it has one."""
     products = [product for product in map(Product.of, trace(function, *tensors).graph.nodes) if product]
     other = match.partner(products[0], products)
-    return Region(tuple(match.with_epilogue([products[0], other] if other else products[:1])), tf32)
+    return Region(
+        tuple(match.with_epilogue([products[0], other] if other else products[:1])),
+        Tf32.PRODUCTS if tf32 else Tf32.NONE,
+    )
 
 
 def kernel(region, tiling, card=HOPPER):
-    return Candidate(str(tiling), "kernel", render(describe(region.nodes, region.tf32), tiling, card))
+    return Candidate(str(tiling), "kernel", render(describe(region.nodes, bool(region.tf32)), tiling, card))

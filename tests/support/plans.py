@@ -4,6 +4,7 @@ from burnish.compiler.capture import capture
 from burnish.compiler.partition import partition
 from burnish.core.graphs import share_views
 from burnish.core.nouns import Candidate, Plan
+from burnish.core.precision import Tf32
 from burnish.core.torch_api import copy_module
 from burnish.judge.lease import Lease
 
@@ -20,5 +21,5 @@ def captured_plan(workload, statement="pass"):
     for captured in graphs:
         graph = copy_module(captured.module).graph
         share_views(graph)
-        problems += [site.regions[0].problem for site in partition(graph, False)]
+        problems += [site.regions[0].problem for site in partition(graph, Tf32.NONE)]
     return graphs, Plan({problem.key: edited(problem, statement) for problem in problems})

@@ -11,11 +11,12 @@ from burnish.compiler.stitch import replace, rounds
 from burnish.core import torch_api
 from burnish.core.errors import summarize
 from burnish.core.nouns import Candidate, Plan
+from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 from burnish.judge.checks import Trial
 
 
-def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: bool) -> Mapping[str, str]:
+def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: Tf32) -> Mapping[str, str]:
     """The fault of each winner that fails anywhere in the model, by its problem's key."""
     faults: dict[str, str] = {}
     for captured in graphs:

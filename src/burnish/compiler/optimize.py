@@ -18,12 +18,13 @@ from burnish.compiler.runtime import Runtime
 from burnish.compiler.summary import RegionSummary, SideSummary, Summary
 from burnish.core import torch_api
 from burnish.core.errors import BurnishError, summarize
+from burnish.core.precision import Tf32
 from burnish.core.progress import Progress
 from burnish.core.task import Model
 from burnish.core.tensors import TensorSpec, is_static
 from burnish.judge import checks
 from burnish.judge.lease import Lease
-from burnish.judge.settings import tf32_allowed
+from burnish.judge.settings import tf32_permissions
 from burnish.judge.workload import Workload
 from burnish.search.executor import shared_zygote
 from burnish.search.tuner import Tuner, software_versions
@@ -106,7 +107,7 @@ class _Run:
         self.contest = Contest(workload, self.lease, progress)
         self._workload, self._progress = workload, progress
         self._tuner = Tuner(self.lease, budget)
-        self._tf32 = workload.device.type == "cuda" and tf32_allowed()
+        self._tf32 = tf32_permissions(workload.device)
         self._capture = Capture()
         self._planner = Planner([], self._tuner, self._tf32, progress)
         self._notes: list[str] = []
@@ -197,7 +198,7 @@ class _Run:
             card=self._tuner.card.name,
             software=software_versions(),
             inputs=[str(TensorSpec.of(leaf)) for leaf in torch_api.tree_leaves(self._workload.call) if is_static(leaf)],
-            tf32=self._tf32,
+            tf32=Tf32.PRODUCTS in self._tf32,
             regions_tuned=self._tuner.tuned,
             seconds={name: round(seconds, 2) for name, seconds in (self._seconds | clocks).items()},
         )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch.fx import Graph
 
@@ -14,8 +15,8 @@ from burnish.compiler.stitch import REWRITE_ROUNDS, stitch
 from burnish.core import torch_api
 from burnish.core.graphs import share_views, value
 from burnish.core.nouns import Candidate, Outcome, Plan, Problem
+from burnish.core.precision import Tf32
 from burnish.core.progress import Progress
-from burnish.search.proposers import matmul_candidates
 from burnish.search.tuner import Task, Tuner
 
 _FLOPS_PER_BYTE = 200  # about where a card turns from moving bytes to multiplying; only for ordering regions
@@ -43,7 +44,7 @@ class Entry:
 class Planner:
     """Its entries are complete at every moment, so an interrupt leaves the best plan so far."""
 
-    def __init__(self, graphs: Sequence[CapturedGraph], tuner: Tuner, tf32: bool, progress: Progress) -> None:
+    def __init__(self, graphs: Sequence[CapturedGraph], tuner: Tuner, tf32: Tf32, progress: Progress) -> None:
         self.entries: dict[str, Entry] = {}
         self._graphs, self._tuner, self._tf32, self._progress = graphs, tuner, tf32, progress
         self._tasks: dict[str, Task] = {}
@@ -88,10 +89,10 @@ class Planner:
     def _kernels(self, choose: Callable[[Site], Sequence[Region]]) -> list["_Offer"]:
         card = self._tuner.card
         return [
-            _Offer(region, runs, lambda r=region: matmul_candidates(r.nodes, r.problem.tf32, card))  # type: ignore[misc]
+            _Offer(region, runs, partial(site.template.propose, region.nodes, region.problem.tf32, card))
             for graph, runs in (self._rewritten() if card.has_tensor_cores else ())
             for site in partition(graph, self._tf32)
-            if value(site.regions[0].nodes[0]).is_cuda
+            if value(site.regions[0].inputs[0]).is_cuda
             for region in choose(site)
         ]
 

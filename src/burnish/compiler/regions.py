@@ -1,5 +1,6 @@
 """A part of a graph as a problem: text that serves as cache key, worker message and plan entry."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +9,15 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from burnish.core.cost import Cost
-from burnish.core.graphs import Product, inputs_of, is_reshape, outputs_of, value
+from burnish.core.graphs import Product, inputs_of, is_reshape, outputs_of, shape, value
 from burnish.core.nouns import Problem
+from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec, dtype_name
+from burnish.core.torch_api import count_flops
 
 _HEADER = "import torch\nfrom math import inf, nan\nfrom torch import device\n\n\n"
 _MOST_TITLE_OPS = 6
+_SILENT_OPS = (torch.ops.prims.convert_element_type.default, operator.getitem)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Region:
     """Convex nodes of one graph, in graph order. It describes the graph as it was when first asked."""
 
     nodes: tuple[Node, ...]
-    tf32: bool
+    tf32: Tf32
 
     @cached_property
     def inputs(self) -> list[Node]:
@@ -34,12 +38,19 @@ class Region:
     @cached_property
     def problem(self) -> Problem:
         inputs, outputs = (tuple(TensorSpec.of(value(n)) for n in nodes) for nodes in (self.inputs, self.outputs))
-        products = [product for product in map(Product.of, self.nodes) if product]
-        dtype = value(products[0].node).dtype if products else outputs[0].dtype
-        nbytes = sum(spec.nbytes for spec in inputs + outputs)
-        cost = Cost(nbytes, sum(product.flops for product in products), dtype)
+        flops = {node: count for node in self.nodes if (count := _flops(node))}
+        dtype = value(next(iter(flops)).all_input_nodes[0]).dtype if flops else outputs[0].dtype
+        cost = Cost(sum(spec.nbytes for spec in inputs + outputs), sum(flops.values()), dtype)
+        tf32 = self.tf32 if flops and dtype is torch.float32 else Tf32.NONE
+        tf32 &= ~Tf32.CUDNN if all(map(Product.of, flops)) else tf32
         source = as_source(self.inputs, self.nodes, self.outputs)
-        return Problem(source, inputs, outputs, self.tf32 and dtype is torch.float32, cost, _title(self.nodes, dtype))
+        return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype))
+
+
+def _flops(node: Node) -> int:
+    """Of a product, a convolution, or a custom op that has told PyTorch's FLOP counter its formula."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    return count_flops(node.target, args, kwargs, node.meta["val"])
 
 
 def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
@@ -61,7 +72,10 @@ def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:
         if product := Product.of(node):
             batch, *sizes = product.sizes
             products.append("x".join(map(str, sizes if batch == 1 else [batch, *sizes])))
-        elif not is_reshape(node) and node.target is not torch.ops.prims.convert_element_type.default:
+        elif node.target is torch.ops.aten.convolution.default:
+            operands = ("x".join(map(str, shape(each))) for each in node.all_input_nodes[:2])
+            products.append("conv " + " by ".join(operands))
+        elif not is_reshape(node) and node.target not in _SILENT_OPS:
             ops.append(getattr(node.target, "_opname", str(node.target)))
     ops = list(dict.fromkeys(ops))
     return " ".join([dtype_name(dtype), *products, *ops[:_MOST_TITLE_OPS], *["..."] * (len(ops) > _MOST_TITLE_OPS)])

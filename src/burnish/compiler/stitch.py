@@ -15,6 +15,7 @@ from burnish.compiler.rules import find_rewrites
 from burnish.core import source, torch_api
 from burnish.core.graphs import dependents, inputs_of, is_convex, outputs_of, share_views, value
 from burnish.core.nouns import Candidate, Plan
+from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 
 aten = torch.ops.aten
@@ -23,14 +24,14 @@ REWRITE_ROUNDS = 3
 """One rewrite can make room for another."""
 
 
-def stitch(graph: Graph, plan: Plan, tf32: bool) -> None:
+def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> None:
     for placed in rounds(graph, plan, tf32):
         for region, winner in placed:
             replace(region, winner)
     graph.lint()
 
 
-def rounds(graph: Graph, plan: Plan, tf32: bool) -> Iterator[list[tuple[Region, Candidate]]]:
+def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, Candidate]]]:
     """Regions that have a winner and do not overlap: rounds of rewrites, then the kernels.
 
     The caller replaces one round's regions before it asks for the next.
@@ -121,6 +122,6 @@ def _code_key() -> str:
     return source.digest([file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
-def cache_key(plan: Plan, tf32: bool) -> str:
+def cache_key(plan: Plan, tf32: Tf32) -> str:
     """What Inductor's caches know a stitching by: the plan, and the code that applies it."""
-    return source.digest(plan.key, tf32, _code_key())
+    return source.digest(plan.key, tf32.value, _code_key())

@@ -17,7 +17,7 @@ from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
 from burnish.core.task import Model
 from burnish.judge.lease import Lease
-from burnish.judge.settings import tf32_allowed
+from burnish.judge.settings import tf32_permissions
 from burnish.judge.workload import Workload
 
 _WARM_UP_CALLS = 3  # with CUDA graphs the first call warms up, the second records and the third replays
@@ -87,7 +87,8 @@ class Variant:
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         assert self.plan is not None
-        tf32 = tf32_allowed()
+        on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+        tf32 = tf32_permissions(torch.device("cuda" if on_gpu else "cpu"))
         edit = partial(stitch, plan=self.plan, tf32=tf32) if self.plan.winners else None
         key = cache_key(self.plan, tf32) if edit else None
         index, owned = len(self._graphs), _owned_outputs(module) if self.cuda_graphs else None

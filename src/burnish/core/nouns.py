@@ -8,6 +8,7 @@ import torch
 
 from burnish.core import source
 from burnish.core.cost import Cost
+from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 
 Forward = Callable[..., Sequence[torch.Tensor]]
@@ -21,14 +22,18 @@ class Problem:
     """A module whose `forward(*inputs)` returns a tuple of tensors."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    tf32: bool
-    """Whether the user's settings let float32 products round their operands to TF32."""
+    tf32: Tf32
     cost: Cost
     title: str = field(compare=False)
 
     @property
     def key(self) -> str:
-        return source.digest(self.source, self.inputs, self.outputs, self.tf32)
+        return source.digest(self.source, self.inputs, self.outputs, self.tf32.value)
+
+    @property
+    def may_round(self) -> bool:
+        """Whether its arithmetic may be TF32. Only a problem that has a use for cuDNN's permission is given it."""
+        return bool(self.tf32)
 
     def load(self) -> Forward:
         forward: Forward = source.load(self.source).forward

@@ -14,7 +14,7 @@ from burnish.core import torch_api
 from burnish.core.nouns import Candidate, Forward, Problem, Verdict
 from burnish.judge import checks
 from burnish.judge.inputs import draw
-from burnish.judge.settings import allowing_tf32
+from burnish.judge.settings import permitting
 from burnish.judge.timing import Timer, speedup
 
 PROTOCOL = 1
@@ -70,7 +70,7 @@ def warm_up(device: torch.device) -> None:
 
 def prepare(problem: Problem, device: torch.device, candidate: Candidate | None) -> None:
     """Compile, which needs no turn on the device."""
-    with allowing_tf32(problem.tf32):
+    with permitting(problem.tf32):
         _bench(problem, device).forward(candidate)
     torch.cuda.empty_cache()
 
@@ -78,21 +78,21 @@ def prepare(problem: Problem, device: torch.device, candidate: Candidate | None)
 def check(problem: Problem, device: torch.device, candidate: Candidate) -> Verdict:
     """On one input: enough to know that timing the candidate is safe and means something."""
     bench = _bench(problem, device)
-    with allowing_tf32(problem.tf32):
+    with permitting(problem.tf32):
         found = bench.trial.check(bench.forward(candidate), exact_layout=candidate.kind == "kernel")
     return Verdict(found.fault is None, found.fault or "", found.error, found.eager_error)
 
 
 def screen(problem: Problem, device: torch.device, candidates: Sequence[Candidate | None]) -> list[float]:
     """Median milliseconds of each. None stands for the baseline."""
-    with allowing_tf32(problem.tf32):
+    with permitting(problem.tf32):
         return [statistics.median(times) for times in _bench(problem, device).race(candidates)]
 
 
 def decide(problem: Problem, device: torch.device, candidate: Candidate) -> Verdict:
     """Check on every distribution, and time against the baseline afresh: the best of many was partly the luckiest."""
     bench = _bench(problem, device)
-    with allowing_tf32(problem.tf32):
+    with permitting(problem.tf32):
         found = checks.check_on_drawn_inputs(problem, candidate, bench.forward(candidate), device)
         if found.fault:
             return Verdict(False, found.fault, found.error, found.eager_error)

@@ -59,7 +59,7 @@ class Standard:
     def least_error(self, dtype: torch.dtype, equal_terms: bool = False) -> float:
         """The floor, with room for a float32 sum of n terms in plain order.
 
-        That errs by about 0.15 √n ulps. Equal terms all round the same way, and then the error grows with n itself.
+        That errs by about 0.15 √n ulps. Equal terms, as extreme inputs give, round alike: then it grows with n.
         """
         if dtype is torch.float64:
             return _FLOAT64_ULPS * torch.finfo(dtype).eps
@@ -90,7 +90,7 @@ class Standard:
         # Extreme inputs can make an output far smaller than the numbers behind it, as in exp(x) - 1.
         least_size = self.sizes.get(name, 0.0) if trial.is_extreme else 0.0
         if expected.exact is not None:
-            least = partial(self.least_error, equal_terms=trial.has_ties)
+            least = partial(self.least_error, equal_terms=trial.is_extreme)
             found = compare_one(result, eager, expected.exact[name], True, least, least_size)
             if found.conclusive or (found.error > _GROSS * found.eager_error > 0):
                 limit = f"has relative error {found.error:.1e}, where eager's own is {found.eager_error:.1e}"
@@ -106,11 +106,9 @@ class Standard:
         if expected.exact is None:
             return False
         is_double = all(results[name].dtype is torch.float64 for name in names)
-        nudge_size = self.least_error(torch.float64 if is_double else torch.float32) / 4
-        # An extreme input may cancel all but a sum's own error, as when a norm meets a bias and little else.
-        rounding = nudge_size if trial.is_extreme else min(nudge_size, _FLOAT32_EPS)
+        nudge_size = self.least_error(torch.float64 if is_double else torch.float32, trial.is_extreme) / 4
         answers = results, expected.eager, expected.exact
-        return second_look.excuse(self.reference, expected.call, answers, nudge_size, rounding, fault)
+        return second_look.excuse(self.reference, expected.call, answers, nudge_size, fault)
 
 
 def _shapes(outputs: Outputs) -> dict[str, torch.Size]:

@@ -15,6 +15,7 @@ from burnish.judge.memory import raw
 from burnish.judge.tolerance import CHUNK_ELEMENTS
 from burnish.referee.calling import tensors_in
 from burnish.referee.reference import Call, Outputs, Reference
+from burnish.referee.survey import is_summing
 
 aten = torch.ops.aten
 
@@ -41,20 +42,18 @@ def excuse(
     call: Call,
     answers: tuple[Outputs, Outputs, Outputs],
     nudge_size: float,
-    rounding: float,
     fault: Callable[[], str | None],
 ) -> bool:
     """Whether `fault` goes away once each excused element of the result has been given eager's value, in place.
 
-    `answers` are the result, eager's and the exact one. Inputs and weights are nudged by `nudge_size` of themselves,
-    and each op's result by `rounding`.
+    `answers` are the result, eager's and the exact one. Inputs, weights and sums move by `nudge_size` of themselves.
     """
     results, eager, exact = answers
     claimed = [each.clone() for each in results.values() if each.dtype in (torch.int32, torch.int64)]
     coarsest = max((torch.finfo(each.dtype).eps for each in _floats(call.inputs)), default=nudge_size)
     start, previous, seeds = time.monotonic(), fault(), itertools.count()
     for run in range(_RUNS):
-        mode = _OtherChoices(reference.draws, run, max(coarsest, 8 * nudge_size), rounding, claimed)
+        mode = _OtherChoices(reference.draws, run, max(coarsest, 8 * nudge_size), nudge_size, claimed)
         try:
             moved = reference.exact(call, mode, partial(_nudge, size=nudge_size, seeds=seeds))
         except Exception:
@@ -102,15 +101,15 @@ class _OtherChoices(Float64):
     """
 
     def __init__(
-        self, draws: Iterable[torch.Tensor], run: int, closeness: float, rounding: float, claimed: list[torch.Tensor]
+        self, draws: Iterable[torch.Tensor], run: int, closeness: float, nudge_size: float, claimed: list[torch.Tensor]
     ) -> None:
         super().__init__(draws)
         self._run, self._closeness, self._claimed = run, closeness, claimed
-        self._rounding, self._seeds = rounding, itertools.count(run << 20)
+        self._nudge_size, self._seeds = nudge_size, itertools.count(run << 20)
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op not in _INDEXING | _SELECTING | _POOLING or not args[0].dim() or not args[0].numel():
-            return self._rounded(op, super().intercept(op, args, kwargs))
+            return self._inexactly(op, args, kwargs)
         source = args[0].double()
         schema = schema_arguments(op)
         given = {each.name: each.default_value for each in schema}
@@ -132,15 +131,23 @@ class _OtherChoices(Float64):
         values = values if args[0].is_floating_point() else values.to(args[0].dtype)
         return picks.reshape(indices.shape) if op in _INDEXING else (values, picks.reshape(indices.shape))
 
-    def _rounded(self, op: Any, result: Any) -> Any:
-        """Each new value that float32 cannot hold moves up or down."""
-        is_new = not any(each.alias_info for each in schema_arguments(op)) and "_unsafe_view" not in str(op)
-        if is_new and is_static(result) and result.dtype is torch.float64:
-            generator = torch.Generator(result.device).manual_seed(next(self._seeds))
-            for chunk in raw(result).view(result.dtype).split(CHUNK_ELEMENTS):
+    def _inexactly(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A norm hides its sums, and may subtract all but their error. So its operand moves in their place."""
+        if any(each.alias_info for each in schema_arguments(op)) or "_unsafe_view" in str(op):
+            return super().intercept(op, args, kwargs)
+        if "_norm" in str(op) and is_static(args[0]):
+            args = (self._moved(args[0].clone(), self._nudge_size), *args[1:])
+        size = self._nudge_size if is_summing(op) else min(self._nudge_size, torch.finfo(torch.float32).eps)
+        return self._moved(super().intercept(op, args, kwargs), size)
+
+    def _moved(self, tensor: Any, size: float) -> Any:
+        """In place. Values that float32 holds exactly, such as positions, stay."""
+        if is_static(tensor) and tensor.dtype is torch.float64:
+            generator = torch.Generator(tensor.device).manual_seed(next(self._seeds))
+            for chunk in raw(tensor).view(tensor.dtype).split(CHUNK_ELEMENTS):
                 steps = torch.empty_like(chunk).random_(0, 2, generator=generator).mul_(2).sub_(1)
-                chunk.mul_(steps.mul_(chunk != chunk.float()).mul_(self._rounding).add_(1))
-        return result
+                chunk.mul_(steps.mul_(chunk != chunk.float()).mul_(size).add_(1))
+        return tensor
 
     def _preference(self, source: torch.Tensor, dim: int | None) -> torch.Tensor:
         """From -1 to 1 for each element."""

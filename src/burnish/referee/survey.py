@@ -9,7 +9,7 @@ import torch
 from burnish.core.tensors import TensorSpec, is_static
 from burnish.core.torch_api import Interceptor, count_flops, tree_leaves
 
-_SUMMING = re.compile(r"sum|mean|norm|var|std|softmax|prod|loss|dot|mv|pool|attention|add|bag|rnn")
+_SUMMING = re.compile(r"sum|mean|norm|var|std|softmax|prod|loss|dot|mv|pool|attention|_add|bag|rnn")
 _ASSERTING = re.compile(
     r"entropy|loss|multinomial|bernoulli|poisson|assert|index|gather|scatter|take|embedding|put|unpool|one_hot|bincount"
     r"|repeat_interleave|segment|^(?!aten\.)"
@@ -39,9 +39,14 @@ class Survey(Interceptor):
             self.flops[operands[0].dtype] += flops
             self.convolves |= "conv" in str(op)
             self.longest_sum = max(self.longest_sum, flops // (2 * min(sizes)))
-        elif _SUMMING.search(str(op)):
+        elif is_summing(op):
             self.longest_sum = max(self.longest_sum, operands[0].numel() // min(sizes), *operands[0].shape)
         return result
+
+
+def is_summing(op: Any) -> bool:
+    """Apart from products and convolutions."""
+    return torch.Tag.pointwise not in getattr(op, "tags", ()) and bool(_SUMMING.search(str(op)))
 
 
 def _has_floats(leaf: object) -> bool:

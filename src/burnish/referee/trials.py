@@ -111,10 +111,6 @@ class Trial:
     scales_floats: bool = False
     """Whether the Python floats among the arguments are changed."""
 
-    @property
-    def has_ties(self) -> bool:
-        return any(tied in edits for edits in self.edits.values())
-
 
 class Draws:
     """Makes a trial's inputs anew whenever they are needed, since they may be too large to keep."""

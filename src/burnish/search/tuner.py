@@ -149,7 +149,7 @@ class Tuner:
 
         with self._lease.hold():
             try:
-                floor_ms = problem.cost.floor_ms(self.card, self._ceilings, problem.tf32)
+                floor_ms = problem.cost.floor_ms(self.card, self._ceilings, problem.may_round)
                 (baseline_ms,) = self._judge(bench.screen, problem, device, [None])
                 outcome = Outcome("no candidate was faster than Inductor's code", None, verdicts, baseline_ms, floor_ms)
                 # A rewrite changes the work itself, so the floor of the original says nothing about it.

@@ -3,16 +3,37 @@
 from collections.abc import Container, Sequence
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from burnish.codegen.matmul.frame import group_dims
 from burnish.codegen.pointwise import is_pointwise
+from burnish.codegen.template import Choices
 from burnish.core.graphs import Product, is_convex, is_reshape, outputs_of, shape, value
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 aten = torch.ops.aten
 _REDUCTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.mean, aten.sum, aten.var, aten.var_mean)
+
+
+def find(graph: Graph, taken: set[Node]) -> list[Choices]:
+    """Each product with its epilogue, and alone in case no kernel wins with the epilogue.
+
+    Later products choose first. An op that joins two products' results thus goes to the later one, which can read
+    the earlier result from memory.
+    """
+    products = [product for product in map(Product.of, graph.nodes) if product and value(product.node).dtype in DTYPES]
+    places: list[Choices] = []
+    for product in reversed(products):
+        if product.node in taken or not product.node.users:
+            continue
+        siblings = [other for other in products if other.left is product.left and other.node not in taken]
+        other = partner(product, siblings, taken)
+        group = [other, product] if other else [product]
+        nodes = with_epilogue(group, taken)
+        taken.update(nodes)
+        places.append([nodes, *([each.node] for each in group if len(nodes) > 1)])
+    return places[::-1]
 
 
 def with_epilogue(products: Sequence[Product], taken: Container[Node] = ()) -> list[Node]:

@@ -13,6 +13,7 @@ from burnish.compiler.rules.reorder_chain import reorder_chain
 from burnish.core import torch_api
 from burnish.core.graphs import is_convex, value
 from burnish.core.nouns import Candidate
+from burnish.core.precision import Tf32
 
 RULES: tuple[Callable[[Node], Match | None], ...] = (reduce_through_linear, reorder_chain, merge_products)
 """Where two rules' winners overlap, the earlier rule's is used."""
@@ -37,7 +38,7 @@ class Rewrite:
         return Candidate(self.rule, "rewrite", as_source(graph.find_nodes(op="placeholder"), body, results))
 
 
-def find_rewrites(graph: Graph, tf32: bool) -> list[Rewrite]:
+def find_rewrites(graph: Graph, tf32: Tf32) -> list[Rewrite]:
     matches = ((rule, match) for rule in RULES for node in graph.nodes if (match := rule(node)))
     return [
         Rewrite(rule.__name__, Region(tuple(sorted(set(match.nodes))), tf32), match)
