@@ -1,0 +1,1 @@
+"""Reductions over one set of axes, with the pointwise work before, between and after them."""
