@@ -59,7 +59,7 @@ def corpus(options: argparse.Namespace, folder: Path) -> None:
     for problem in (CORPUS / name / "problem.py" for name in options.folders):
         shutil.copy(problem, folder / "corpus" / f"{problem.parent.name}.py")
         shutil.copytree(problem.parent, folder / "new" / problem.parent.name, ignore=lambda *_: ["problem.py"])
-    asked = Options(timeout=options.timeout, memory_gb=3, baseline=options.baseline)
+    asked = Options(timeout=options.timeout, memory_gb=4, baseline=options.baseline)
     print(scoring.score([folder / "corpus"], folder / "new", options.out, "1/1", "cuda", asked, options.jobs))
 
 

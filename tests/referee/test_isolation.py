@@ -70,6 +70,23 @@ def test_timed_calls_are_checked(judge, device):
     assert found.accepted is False and found.diagnosis.input == "a timed call" and found.speedup is None
 
 
+def test_a_result_remembered_by_content_may_not_be_handed_out_twice(judge):
+    forward = "return self.__dict__.setdefault(x.numpy().tobytes().hex(), x * torch.sigmoid(x))"
+    assert "earlier call's output" in judge(forward).reason
+
+
+def test_a_gap_in_the_interpreter_is_no_rejection(judge):
+    before = """
+        import triton, triton.language as tl
+        from triton.language.extra import libdevice
+
+        @triton.jit
+        def bessel(x_ptr, out_ptr):
+            tl.store(out_ptr + tl.arange(0, 64), libdevice.j0(tl.load(x_ptr + tl.arange(0, 64))))
+    """
+    assert (found := judge("return bessel[(1,)](x, torch.empty_like(x))", before)).accepted is None, found
+
+
 def test_the_clock_is_cross_checked(judge, device):
     """It replaces the timer on the one object that uses it, where no audit of modules and classes looks."""
     before = """

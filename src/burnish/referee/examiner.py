@@ -225,14 +225,13 @@ class Examiner:
                 self._found.repeatable = bool(candidate.run("repeat", call.seed, _REPEAT_S, timeout=limit))
                 self._judge(self._collect(expected), expected, trial, can_repeat=False)
                 self._found.checked.append(trial.name)
-            if expected and self._parties.is_large:  # whose outputs were not kept from one trial to the next
                 expected = None
                 self._parties.trim()
-                for _ in range(2):
+                for _ in range(2):  # an equal input must not bring back the same memory either
                     candidate.ask("arm", call.seed, False)
                     candidate.run("call", 1)
                 candidate.collect(most_bytes=0)
-                candidate.ask("release", False, True)
+                candidate.ask("release", False, self._parties.is_large)
         del call, expected
         self.attempt(self._draws.ordinary("new values after many calls", 12, cause=_CACHED))
 

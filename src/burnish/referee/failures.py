@@ -20,6 +20,7 @@ _NEEDS_A_GPU = re.compile(
     r"cuda|gpu|nvidia|nvrtc|nvcc|active drivers|not supported in (the )?interpreter|in interpreter mode", re.IGNORECASE
 )
 _GPU_PACKAGES = re.compile(r"-packages/(cupy|cuda|pycuda|nvidia\w*|tilelang|helion|torch/cuda|triton/experimental)/")
+_INTERPRETER_GAPS = re.compile(r"NotImplemented|Unsupported data type|cannot convert None|'InterpreterBuilder' object")
 
 
 def classify(error: BaseException, device: torch.device) -> tuple[str, str]:
@@ -41,6 +42,8 @@ def classify(error: BaseException, device: torch.device) -> tuple[str, str]:
     files = " ".join(frame.filename for each in chain for frame in traceback.extract_tb(each.__traceback__))
     if device.type == "cpu" and (_NEEDS_A_GPU.search(text) or _GPU_PACKAGES.search(files)):
         return "missing", f"it needs a GPU ({blame(error)})"
+    if "runtime/interpreter.py" in files and _INTERPRETER_GAPS.search(text):
+        return "missing", f"it needs a GPU, as Triton's interpreter cannot run it ({blame(error)})"
     return "error", _compiler_error(text) or blame(error)
 
 

@@ -149,9 +149,11 @@ class Runner:
         """All that comes before a call and is not to be timed."""
         self._contract.begin(self._buffers, keep_earlier=not timed)
         self._rewind(seed)
+        if torch.get_num_threads() != (threads := self._setup.settings["threads"]):
+            torch.set_num_threads(threads)  # both sides get what the user set
         if self._on_gpu:
             cuda_driver.unpin_l2()
-            torch.cuda.synchronize()
+        self._synchronize()
 
     def call(self, times: int) -> None:
         """With new memory poisoned and guarded, and on a GPU with the inputs arriving late."""
@@ -171,7 +173,7 @@ class Runner:
             return self.call(1)
         self._contract.end(outputs, guard.guarded)
         self._launch_s = time.perf_counter() - start
-        return None
+        return self._synchronize()  # so that a kernel that hangs does so within this step's time limit
 
     def repeat(self, seed: int, seconds: float) -> bool:
         """Call many times on one input. Stops at a result that differs from the first, and says whether none did."""
@@ -188,6 +190,7 @@ class Runner:
                 return False
             if done and time.monotonic() > deadline:
                 break
+        self._synchronize()
         return True
 
     def time(self, name: str) -> float:
@@ -202,8 +205,6 @@ class Runner:
     def report(self, patient: bool) -> dict[str, Any]:
         if patient and threading.active_count() > 1:
             time.sleep(0.02)  # so that work left to a thread shows
-        if self._on_gpu:
-            torch.cuda.synchronize()
         return self._contract.report()
 
     def release(self, inputs_too: bool, trim: bool) -> None:
@@ -225,8 +226,7 @@ class Runner:
     def probe(self) -> None:
         """Fails if the inputs lie outside the model's domain."""
         self._run()
-        if self._on_gpu:
-            torch.cuda.synchronize()
+        self._synchronize()
 
     def compile_baselines(self, kind: str) -> dict[str, str | None]:
         """By name, why each cannot be used, or None."""
@@ -255,6 +255,10 @@ class Runner:
     def _run(self) -> dict[str, Any]:
         with contextlib.nullcontext() if self._on_gpu else without_gpu.pretence():
             return self._caller.run(self._models[CANDIDATE], self._inputs)
+
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
 
     def _rewind(self, seed: int) -> None:
         self._state.undo()

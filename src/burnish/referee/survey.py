@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,7 +36,10 @@ class Survey(Interceptor):
         if not operands or not results or torch.Tag.pointwise in getattr(op, "tags", ()):
             return result
         sizes = [each.numel() for each in results]
-        if flops := count_flops(op, args, kwargs, result):
+        flops = 0
+        with suppress(AssertionError, TypeError, ValueError):  # PyTorch's formulas do not cover every shape
+            flops = count_flops(op, args, kwargs, result)
+        if flops:
             self.flops[operands[0].dtype] += flops
             self.convolves |= "conv" in str(op)
             self.longest_sum = max(self.longest_sum, flops // (2 * min(sizes)))
