@@ -33,7 +33,7 @@ def rewritten(function, tensors, rule):
     module = trace(function, *tensors)
     rewrites = [rewrite for rewrite in find_rewrites(module.graph, Tf32.NONE) if rewrite.rule == rule]
     assert rewrites, f"{rule} did not apply"
-    stitch(module.graph, Plan({each.region.problem.key: each.candidate() for each in rewrites}), Tf32.NONE)
+    stitch(module.graph, Plan({each.region.problem.key: each.candidates()[0] for each in rewrites}), Tf32.NONE)
     module.recompile()
     torch.testing.assert_close(module(*tensors), function(*tensors))
     for ours, theirs in zip(tree_leaves(module(*tensors)), tree_leaves(function(*tensors)), strict=True):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from torch.fx import Graph
 
@@ -11,7 +11,7 @@ from burnish.compiler.capture import CapturedGraph
 from burnish.compiler.partition import Site, partition
 from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
-from burnish.compiler.stitch import REWRITE_ROUNDS, stitch
+from burnish.compiler.stitch import stitch
 from burnish.core import torch_api
 from burnish.core.graphs import share_views, value
 from burnish.core.nouns import Candidate, Outcome, Plan, Problem
@@ -57,12 +57,11 @@ class Planner:
 
     def start(self) -> None:
         """Set the workers going, so that they warm up and compile while the baselines do."""
-        rewrites = self._new_tasks(self._rewrites())
+        rewrites = self._new_tasks(self._rewrites)
         self._tuner.start(rewrites or self._new_tasks(self._kernels(lambda site: site.regions[:1])))
 
     def run(self) -> None:
-        for _ in range(REWRITE_ROUNDS):
-            self._tune(self._rewrites())
+        self._tune(self._rewrites)
         self._tune(self._kernels(lambda site: site.regions[:1]))
         self._tune(self._kernels(self._second_choices))
 
@@ -79,9 +78,10 @@ class Planner:
                 stitch(graph, rewrites, self._tf32)
             yield graph, captured.runs
 
+    @cached_property
     def _rewrites(self) -> list["_Offer"]:
         return [
-            _Offer(rewrite.region, runs, lambda rewrite=rewrite: [rewrite.candidate()])  # type: ignore[misc]
+            _Offer(rewrite.region, runs, rewrite.candidates)
             for graph, runs in self._rewritten()
             for rewrite in find_rewrites(graph, self._tf32)
         ]

@@ -1,4 +1,4 @@
-"""Puts a plan's winners into a graph. It is a pure look-up: nothing here measures or searches."""
+"""Puts a plan's winners into a graph. It is a pure look-up of regions by their keys: nothing here measures."""
 
 import functools
 import operator
@@ -20,9 +20,6 @@ from burnish.core.tensors import TensorSpec
 
 aten = torch.ops.aten
 
-REWRITE_ROUNDS = 3
-"""One rewrite can make room for another."""
-
 
 def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> None:
     for placed in rounds(graph, plan, tf32):
@@ -32,12 +29,12 @@ def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> None:
 
 
 def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, Candidate]]]:
-    """Regions that have a winner and do not overlap: rounds of rewrites, then the kernels.
+    """Regions that have a winner and do not overlap: the rewrites, then the kernels.
 
     The caller replaces one round's regions before it asks for the next.
     """
     share_views(graph)
-    for _ in range(REWRITE_ROUNDS):
+    if any(winner.kind == "rewrite" for winner in plan.winners.values()):
         yield _disjoint_winners([rewrite.region for rewrite in find_rewrites(graph, tf32)], plan)
     yield _disjoint_winners([region for site in partition(graph, tf32) for region in site.regions], plan)
 
@@ -94,7 +91,7 @@ def _inline(graph: Graph, rewrite: Candidate, inputs: Sequence[Node]) -> list[No
 
 
 def _fitted(new: Node, old: Node) -> Node:
-    """`new`, if all that reads `old` can take its layout, and otherwise a contiguous copy.
+    """`new`, if all that reads `old` can take its layout, and otherwise a dense copy in the order of `old`'s strides.
 
     The views in between get their new strides here.
     """
@@ -110,7 +107,10 @@ def _fitted(new: Node, old: Node) -> Node:
                     changed[user] = _evaluate(user, changed)
                     frontier.append(user)
     except (ValueError, RuntimeError):  # a view that the new strides cannot express raises one of these too
-        return _call(new.graph, aten.clone.default, new, memory_format=torch.contiguous_format)
+        order = sorted(range(value(old).dim()), key=value(old).stride, reverse=True)
+        permuted = _call(new.graph, aten.permute.default, new, order)
+        copy = _call(new.graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+        return _call(new.graph, aten.permute.default, copy, [order.index(dim) for dim in range(len(order))])
     for node, fake in changed.items():
         if node is not old:
             node.meta["val"] = fake

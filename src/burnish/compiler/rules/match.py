@@ -1,4 +1,4 @@
-"""What a rule returns where it applies."""
+"""What a rule with several outputs returns where it applies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ import torch
 from torch.fx import Node
 
 Tensors = Mapping[Node, torch.Tensor]
+Compute = Callable[[Tensors], Tensors]
+"""Plain PyTorch, from the values that some nodes read to the values that the rest of the graph reads of them."""
 
 
 @dataclass(frozen=True)
 class Match:
     nodes: Sequence[Node]
     """What the rewrite replaces."""
-    compute: Callable[[Tensors], Tensors]
-    """Plain PyTorch, from the values that those nodes read to the values that the rest of the graph reads of them."""
+    compute: Compute
