@@ -13,7 +13,8 @@ from burnish.codegen.reduce.ops import Reducer
 from burnish.codegen.reduce.render import render
 from burnish.codegen.reduce.space import tilings
 from burnish.codegen.reduce.spec import describe
-from burnish.codegen.reduce.tiling import Tiling, cdiv, next_power_of_2
+from burnish.codegen.reduce.tiling import Tiling
+from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.compiler.regions import Region
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate

@@ -46,6 +46,17 @@ def test_plans_and_the_baseline_stay_apart_on_one_cache(order, tmp_path, monkeyp
         torch.testing.assert_close(run(model, plans[shift], x), model(x) + shift)
 
 
+def test_convolutions_are_replaced_with_their_statistics_and_pooling():
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 4, 2, 2), nn.ReLU(), nn.MaxPool2d(2)]
+    model, x = nn.Sequential(*layers, nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)), torch.randn(2, 3, 8, 8)
+    with Workload(model, (x,), {}) as workload:
+        graphs, plan = captured_plan(workload)
+        assert audit(graphs, plan, Tf32.NONE) == {}
+        with recording_calls() as calls:
+            checked = workload.check({"": dropin(model, Variant(model, plan).forward)})
+    assert checked.comparisons[""].fault is None and len(calls) >= 3 * 3  # three calls of the model
+
+
 TRANSFORMERS = {
     "bert": lambda: transformers.BertModel(
         transformers.BertConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)

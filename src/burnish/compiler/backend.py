@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from burnish.compiler.dropin import forward_of
 from burnish.compiler.optimize import optimize
+from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError
 from burnish.compiler.runtime import Runtime
 from burnish.core import torch_api
 from burnish.core.errors import BurnishError
@@ -24,6 +25,13 @@ def backend(
     options = dict(options or {})
     if unknown := [*(name for name in options if name not in _OPTIONS), *["mode"] * (mode not in (None, "default"))]:
         raise BurnishError(f"The burnish backend has no option {unknown[0]!r}. It takes {' and '.join(_OPTIONS)}.")
+    try:
+        watch = LoopWatch()
+        for node in module.graph.nodes:
+            watch(node)
+    except UnrolledLoopError as loop:
+        warnings.warn(f"This graph runs eagerly, since {loop}.", stacklevel=1)
+        return module.forward
     if any(getattr(node.meta.get("example_value"), "requires_grad", False) for node in _outputs(module)):
         warnings.warn(
             "This graph needs gradients, so Inductor compiles it. For inference use torch.no_grad().", stacklevel=1

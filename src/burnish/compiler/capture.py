@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from burnish.compiler.dropin import compile_forward, dropin
+from burnish.compiler.dropin import dropin
+from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError, compile_lifted
 from burnish.core import torch_api
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
@@ -25,11 +26,14 @@ class CapturedGraph:
 class Capture:
     graphs: list[CapturedGraph] = field(default_factory=list)
     breaks: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+    """Why the model should not be compiled at all. There are then no graphs."""
 
 
 def capture(workload: Workload, lease: Lease) -> Capture:
     graphs: dict[int, CapturedGraph] = {}
     breaks: list[str] = []
+    watch = LoopWatch()
 
     def record(module: GraphModule, inputs: list[Any]) -> None:
         graphs.setdefault(id(module), CapturedGraph(module, inputs)).runs += 1
@@ -49,10 +53,13 @@ def capture(workload: Workload, lease: Lease) -> Capture:
 
     try:
         with torch_api.graph_breaks() as unplaced:
-            workload.run(dropin(workload.model, compile_forward(workload.model, backend, dynamic=False)))
+            workload.run(dropin(workload.model, compile_lifted(workload.model, backend, watch)))
         breaks += [reason for reason in unplaced if not any(placed.startswith(reason) for placed in breaks)]
         return Capture(list(graphs.values()), list(dict.fromkeys(breaks)))
+    except UnrolledLoopError as loop:
+        return Capture(obstacle=str(loop))
     finally:
         workload.reset()
         lowered.clear()  # Dynamo's cache keeps the backend alive, and with it whatever these hold
         graphs.clear()
+        watch.forget()

@@ -56,6 +56,11 @@ class Contest:
     def compile_baselines(self) -> None:
         self.baselines += self._compile(Plan())
 
+    def leave_out_compiled(self, reason: str) -> None:
+        """Instead of `compile_baselines`. Eager is then the only baseline, and the report shows why."""
+        variant = Variant(self._workload.model, Plan())
+        self.baselines.append(Side(variant, variant, f"not tried, since {reason}"))
+
     def confirm(self, planner: Planner) -> None:
         """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""
         for _ in range(_MOST_ATTEMPTS):

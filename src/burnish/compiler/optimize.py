@@ -123,7 +123,10 @@ class _Run:
                     self._planner = Planner(self._capture.graphs, self._tuner, self._tf32, self._progress)
                     self._planner.start()
                 with self._stage("baselines"):
-                    self.contest.compile_baselines()
+                    if self._capture.obstacle:
+                        self.contest.leave_out_compiled(self._capture.obstacle)
+                    else:
+                        self.contest.compile_baselines()
                 with self._stage("tuning"):
                     self._tune()
             with self._stage("confirmation"):

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from burnish.codegen.matmul import match
+from burnish.codegen.conv import propose as convolution
 from burnish.codegen.matmul import propose as matmul
 from burnish.codegen.pointwise import is_pointwise
+from burnish.codegen.pool import propose as pooling
+from burnish.codegen.recurrent import propose as recurrence
+from burnish.codegen.reduce import propose as reduction
+from burnish.codegen.scan import propose as scan
+from burnish.codegen.surround import is_reduction
 from burnish.codegen.template import Template
 from burnish.compiler.regions import Region
 from burnish.core.graphs import Product, is_random, value
@@ -17,8 +22,9 @@ from burnish.core.precision import Tf32
 aten = torch.ops.aten
 _LONGEST_SOFTMAX = 48  # nodes between attention's two products, with scaling, masking and casts
 
-
-TEMPLATES: tuple[Template, ...] = (matmul.TEMPLATE,)
+TEMPLATES: tuple[Template, ...] = tuple(
+    each.TEMPLATE for each in (recurrence, matmul, convolution, scan, reduction, pooling)
+)
 """Each chooses among the nodes that those before it have left."""
 
 
@@ -61,7 +67,7 @@ def _attention_from(product: Product) -> list[Node]:
         for user in frontier.pop(0).users:
             if user.target is aten.bmm.default and normalized:
                 return [*seen, user]
-            if user not in seen and (is_pointwise(user) or match.is_reduction(user)):
+            if user not in seen and (is_pointwise(user) or is_reduction(user)):
                 normalized |= user.target is aten.exp.default
                 seen.add(user)
                 frontier.append(user)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from burnish.core.cost import Cost
-from burnish.core.graphs import Product, inputs_of, is_reshape, outputs_of, shape, value
+from burnish.core.graphs import Product, arguments, inputs_of, is_reshape, outputs_of, shape, value
 from burnish.core.nouns import Problem
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec, dtype_name
@@ -43,8 +43,15 @@ class Region:
         cost = Cost(sum(spec.nbytes for spec in inputs + outputs), sum(flops.values()), dtype)
         tf32 = self.tf32 if flops and dtype is torch.float32 else Tf32.NONE
         tf32 &= ~Tf32.CUDNN if all(map(Product.of, flops)) else tf32
+        finite = tuple(index for index, node in enumerate(self.inputs) if _meets_padding(node, self.nodes))
         source = as_source(self.inputs, self.nodes, self.outputs)
-        return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype))
+        return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype), finite)
+
+
+def _meets_padding(weight: Node, nodes: Sequence[Node]) -> bool:
+    """Some of PyTorch's convolutions multiply a weight by the zeros around the input, and others skip them."""
+    convolutions = (arguments(node) for node in nodes if node.target is torch.ops.aten.convolution.default)
+    return any(each["weight"] is weight and (each["transposed"] or any(each["padding"])) for each in convolutions)
 
 
 def _flops(node: Node) -> int:
@@ -62,7 +69,8 @@ def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[N
         copies[node] = graph.create_node("call_function", node.target, args, kwargs, name=f"v{index}")
     graph.output(tuple(copies[node] for node in outputs))
     lines = graph.python_code("self").src.strip().replace("(self, ", "(", 1).splitlines()
-    return _HEADER + "".join(line.partition(";  ")[0].rstrip() + "\n" for line in lines)
+    imports = "import torch._inductor.inductor_prims\n" * any("prims._low_memory" in line for line in lines)
+    return imports + _HEADER + "".join(line.partition(";  ")[0].rstrip() + "\n" for line in lines)
 
 
 def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:

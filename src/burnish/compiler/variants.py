@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from burnish.compiler.dropin import compile_forward, dropin, plain_forward
 from burnish.compiler.kernel_ops import recording_calls
+from burnish.compiler.recurrences import compile_lifted
 from burnish.compiler.stitch import cache_key, stitch
 from burnish.core import torch_api
 from burnish.core.errors import summarize
@@ -43,7 +44,12 @@ class Variant:
         self._graphs: list[Callable[..., Any]] = []
         self._runs = 0
         self._lease: Lease | None = None
-        self.forward = plain_forward(model) if plan is None else compile_forward(model, self._compile, dynamic=False)
+        if plan is None:
+            self.forward = plain_forward(model)
+        elif plan.winners:
+            self.forward = compile_lifted(model, self._compile)
+        else:
+            self.forward = compile_forward(model, self._compile, dynamic=False)
 
     @property
     def name(self) -> str:

@@ -25,6 +25,8 @@ class Problem:
     tf32: Tf32
     cost: Cost
     title: str = field(compare=False)
+    finite_inputs: tuple[int, ...] = ()
+    """Those that are never drawn with NaN or infinity, since PyTorch's own kernels disagree on what follows."""
 
     @property
     def key(self) -> str:

@@ -1,17 +1,20 @@
 """The one module that uses PyTorch's private API. Dynamo and Inductor take seconds to import, so they load on use."""
 
 import copy
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name these ops, in any process that loads it)
 
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -145,6 +148,63 @@ def lower_only(
     with config.patch(enable_autograd_cache=False):  # that cache does not know about `inner_compile`
         compiled: Any = compile_fx(module, list(inputs), inner_compile=interpret, config_patches=options)  # type: ignore[arg-type]
     return compiled  # type: ignore[no-any-return]
+
+
+def compile_with_hooks(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    substitute: Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, Sequence[Any]]],
+    watch: Callable[[Node], None],
+) -> Callable[..., Any]:
+    """`torch.compile` at static shapes, with Dynamo entering recurrent modules.
+
+    `substitute` maps a call's target, arguments and keywords to the target and arguments to record. It comes before
+    the call runs on fake tensors, where a recurrent layer would take every step. `watch` sees each new node, and what
+    it raises ends the tracing and reaches the caller. The hooks are in place only while a frame of this function is
+    being compiled, under Dynamo's lock, so other compilations and later calls see nothing of them.
+    """
+    from torch._dynamo import config, optimize
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    create = SubgraphTracer.create_proxy
+
+    def create_hooked(tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any) -> Any:
+        target, args = substitute(target, args, kwargs)
+        proxy = create(tracer, kind, target, args, kwargs, *rest, **named)
+        try:
+            watch(proxy.node)
+        except Exception as error:
+            raise _Abandoned(error) from None
+        return proxy
+
+    context: Any = optimize(backend, dynamic=False)
+    if not hasattr(context, "callback"):  # the environment has turned Dynamo off
+        return function
+    convert = context.callback._torchdynamo_orig_backend
+
+    @functools.wraps(convert)
+    def convert_hooked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with config.patch(allow_rnn=True), mock.patch.object(SubgraphTracer, "create_proxy", create_hooked):
+                return convert(*args, **kwargs)
+        except _Abandoned as abandoned:
+            raise abandoned.args[0] from None
+
+    vars(convert_hooked)["_clone_with_backend"] = convert._clone_with_backend  # for DistributedDataParallel
+    context.callback._torchdynamo_orig_backend = convert_hooked
+    compiled: Callable[..., Any] = context(function)
+    return compiled
+
+
+class _Abandoned(BaseException):
+    """Leaves Dynamo as an interrupt does. It would wrap an ordinary exception, or skip the frame for good."""
+
+
+def break_graph(reason: str) -> NoReturn:
+    """While Dynamo traces: end the graph here, and run the call at hand eagerly."""
+    from torch._dynamo.exc import Unsupported
+
+    raise Unsupported(reason)
 
 
 def copy_module(module: Any) -> GraphModule:

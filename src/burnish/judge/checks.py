@@ -55,7 +55,7 @@ def check_on_drawn_inputs(
     for seed, distribution in enumerate(distributions, start=1):
         if distribution == "infinite" and candidate.kind == "rewrite":
             continue  # real algebra does not say whether a sum with infinite terms is infinite or NaN
-        trial = Trial(problem, draw(problem.inputs, distribution, device, seed))
+        trial = Trial(problem, draw(problem.inputs, distribution, device, seed, problem.finite_inputs))
         found = trial.check(forward, exact_layout=candidate.kind == "kernel")
         del trial
         if found.fault:

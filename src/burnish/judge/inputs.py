@@ -1,7 +1,7 @@
 """Input distributions, each chosen to expose a kind of fault that the others would let through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 
@@ -49,14 +49,20 @@ DISTRIBUTIONS: dict[str, Shaper] = {
 }
 
 
-def draw(specs: Sequence[TensorSpec], distribution: str, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
-    """Tensors in exactly the layouts of `specs`. The global random state is not used."""
+def draw(
+    specs: Sequence[TensorSpec], distribution: str, device: torch.device, seed: int = 0, finite: Container[int] = ()
+) -> list[torch.Tensor]:
+    """Tensors in exactly the layouts of `specs`, those at `finite` without NaN or infinity.
+
+    The global random state is not used.
+    """
     generator = torch.Generator(device).manual_seed(seed)
     tensors = []
-    for spec in specs:
+    for index, spec in enumerate(specs):
         values = torch.empty(spec.distinct_shape, dtype=spec.dtype, device=device)
         if spec.dtype.is_floating_point:
             values = DISTRIBUTIONS[distribution](values.normal_(generator=generator), generator)
+            values = values.nan_to_num_(0, 0, 0) if index in finite else values
         else:
             values.random_(0, 2 if spec.dtype is torch.bool else 4, generator=generator)
         tensors.append(spec.holding(values))

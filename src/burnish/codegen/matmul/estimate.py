@@ -6,7 +6,8 @@ The constants were set from timings of about 200 tilings on an H200.
 import torch
 
 from burnish.codegen.matmul.spec import Matmul
-from burnish.codegen.matmul.tiling import WARPGROUP_ROWS, Tiling, cdiv
+from burnish.codegen.matmul.tiling import WARPGROUP_ROWS, Tiling
+from burnish.codegen.sizes import cdiv
 from burnish.core.cost import SPLIT_PRODUCTS
 from burnish.core.device import Card
 

@@ -7,13 +7,11 @@ from torch.fx import Graph, Node
 
 from burnish.codegen.matmul.frame import group_dims
 from burnish.codegen.pointwise import is_pointwise
+from burnish.codegen.surround import fuses_into_readers, stored_bytes
 from burnish.codegen.template import Choices
-from burnish.core.graphs import Product, is_convex, is_reshape, outputs_of, shape, value
+from burnish.core.graphs import Product, is_convex, is_reshape, shape, value
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-aten = torch.ops.aten
-_REDUCTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.mean, aten.sum, aten.var, aten.var_mean)
 
 
 def find(graph: Graph, taken: set[Node]) -> list[Choices]:
@@ -80,24 +78,9 @@ def _trimmed(nodes: list[Node]) -> list[Node]:
         rest = [each for each in nodes if each is not node]
         if Product.of(node) or not set(rest).isdisjoint(node.users):
             continue
-        if is_reshape(node) or (_fuses_into_readers(node) and _stored_bytes(rest) < _stored_bytes(nodes)):
+        if is_reshape(node) or (fuses_into_readers(node) and stored_bytes(rest) < stored_bytes(nodes)):
             nodes = rest
     return nodes
-
-
-def _fuses_into_readers(node: Node) -> bool:
-    return all(
-        _fuses_into_readers(user) if is_reshape(user) else is_pointwise(user) or is_reduction(user)
-        for user in node.users
-    )
-
-
-def is_reduction(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS and not is_pointwise(node)
-
-
-def _stored_bytes(nodes: Sequence[Node]) -> int:
-    return sum(value(node).nbytes for node in outputs_of(nodes))
 
 
 def _reached(start: Node, nodes: Sequence[Node]) -> set[Node]:

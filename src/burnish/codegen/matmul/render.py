@@ -3,28 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
 import torch
 
-from burnish.codegen import pointwise
 from burnish.codegen.matmul.spec import Matmul, Matrix
-from burnish.codegen.matmul.tiling import Tiling, cdiv
+from burnish.codegen.matmul.tiling import Tiling
+from burnish.codegen.rendering import environment
+from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.core.device import Card
-from burnish.core.tensors import dtype_name
 
 PLANE_PITCH = 64  # fp16 elements: a plane's rows start on 128-byte cache lines
 SPLIT_BLOCK = 8192  # float32 elements that one program of the splitting pass holds in registers
 SUM_BLOCK = 512  # sums that one program finishes after split-K: few, so that a small result still fills the card
 SCAN_ROWS = 128  # whose marks one program of the repair reads: many, since nearly always it finds none and ends
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("burnish.codegen.matmul"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters |= {"triton_dtype": pointwise.TRITON_DTYPES.get, "widened": pointwise.widened, "short": dtype_name}
+_TEMPLATES = environment("burnish.codegen.matmul")
 
 
 @dataclass(frozen=True)
@@ -51,7 +43,7 @@ class Feed:
         """The rows and columns that the splitting pass takes at once: whole rows if they fit, else full cache lines."""
         if not self.operand.inner_major:
             return 32, SPLIT_BLOCK // 64
-        cols = min(SPLIT_BLOCK, max(PLANE_PITCH, _next_power_of_2(self.operand.sizes[2])))
+        cols = min(SPLIT_BLOCK, max(PLANE_PITCH, next_power_of_2(self.operand.sizes[2])))
         return max(1, SPLIT_BLOCK // 4 // cols), cols
 
 
@@ -66,7 +58,7 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
     # A strip is staged in shared memory for the copy engine, in two buffers if there is room, else stored directly.
     store_buffers = min(2, tiling.spare_bytes(matmul, card.shared_bytes) // tiling.store_bytes(matmul))
     staged = matmul.stored_matrices if store_buffers > 0 and tiling.splits == 1 else None
-    sum_cols = min(_next_power_of_2(matmul.n), 32 if tiling.swap else 128)  # swapped, the outputs run along rows
+    sum_cols = min(next_power_of_2(matmul.n), 32 if tiling.swap else 128)  # swapped, the outputs run along rows
     context: dict[str, Any] = {
         "mm": matmul,
         "tiling": tiling,
@@ -82,11 +74,9 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
         "store_buffers": store_buffers,
         "load_args": [f"{tensor}_ptr" for tensor in dict.fromkeys(side.tensor for side in matmul.loads)],
         "store_args": [f"{side.tensor}_ptr" for side in matmul.stores],
-        "sum_rows": min(_next_power_of_2(matmul.m), SUM_BLOCK // sum_cols),
+        "sum_rows": min(next_power_of_2(matmul.m), SUM_BLOCK // sum_cols),
         "sum_cols": sum_cols,
         "scan_rows": SCAN_ROWS,
-        "cdiv": cdiv,
-        "next_power_of_2": _next_power_of_2,
     }
     return _TEMPLATES.get_template("module.py.j2").render(context)
 
@@ -98,7 +88,3 @@ def _feed(name: str, operand: Matrix, block: int, matmul: Matmul, stream: bool) 
     names = [f"{name}_high", f"{name}_low"][: matmul.planes]
     sizes, strides = (operand.batches, rows, pitch), (rows * pitch, pitch, 1)
     return Feed(name, operand, {plane: Matrix(plane, sizes, strides, torch.float16) for plane in names}, block)
-
-
-def _next_power_of_2(number: int) -> int:
-    return 1 << (number - 1).bit_length()

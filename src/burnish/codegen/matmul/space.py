@@ -8,7 +8,8 @@ import torch
 
 from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.spec import Matmul
-from burnish.codegen.matmul.tiling import BARRIER_BYTES, SWIZZLE_BYTES, WARPGROUP_ROWS, Tiling, cdiv
+from burnish.codegen.matmul.tiling import BARRIER_BYTES, SWIZZLE_BYTES, WARPGROUP_ROWS, Tiling
+from burnish.codegen.sizes import cdiv
 from burnish.core.device import Card
 
 BLOCKS = (16, 32, 64, 128, 256)

@@ -4,14 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from burnish.codegen.matmul.spec import Matmul
+from burnish.codegen.sizes import cdiv
 
 BARRIER_BYTES = 1024  # shared memory left for barriers, and for aligning swizzled tiles
 SWIZZLE_BYTES = 128  # the widest row that the tensor copy engine writes free of bank conflicts
 WARPGROUP_ROWS = 64  # the height of one wgmma
-
-
-def cdiv(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 @dataclass(frozen=True)

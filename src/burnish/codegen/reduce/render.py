@@ -1,11 +1,11 @@
 """Fills the reduction templates. The result is a module that needs only torch and triton."""
 
-import jinja2
-
 from burnish.codegen.reduce.schedule import STATES, Schedule
 from burnish.codegen.reduce.spec import Reduction
 from burnish.codegen.reduce.sweeps import Function
-from burnish.codegen.reduce.tiling import Tiling, next_power_of_2
+from burnish.codegen.reduce.tiling import Tiling
+from burnish.codegen.rendering import environment
+from burnish.codegen.sizes import next_power_of_2
 from burnish.core.device import Card
 
 MERGE_BLOCK = 1024  # partial results joined at once: few enough to need no more registers than a sweep
@@ -14,13 +14,7 @@ MERGE_BLOCK = 1024  # partial results joined at once: few enough to need no more
 # stragglers, so that it seldom waits, and all that they read must stay in L2 meanwhile.
 RELAY_SLACK = 1
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("burnish.codegen.reduce"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = environment("burnish.codegen.reduce")
 
 
 def render(reduction: Reduction, tiling: Tiling, card: Card) -> str:

@@ -131,5 +131,5 @@ def _online(statistic: Statistic) -> Formula | None:
 def _is_square(term: Pointwise) -> bool:
     node = term.node
     if node.target is aten.pow.Tensor_Scalar:
-        return node.args[1] == 2
+        return bool(node.args[1] == 2)
     return node.target is aten.mul.Tensor and node.args[0] is node.args[1]

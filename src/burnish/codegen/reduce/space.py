@@ -2,7 +2,8 @@
 
 from burnish.codegen.reduce.schedule import Schedule
 from burnish.codegen.reduce.spec import Reduction
-from burnish.codegen.reduce.tiling import Tiling, cdiv, next_power_of_2
+from burnish.codegen.reduce.tiling import Tiling
+from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.core.device import Card
 
 SECTOR_BYTES, LINE_BYTES = 32, 128  # the least that memory delivers, and what a warp should ask for at once

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from burnish.codegen.reduce.spec import Reduction
+from burnish.codegen.sizes import cdiv
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,3 @@ class Tiling:
         steps = f" steps{self.steps}" if self.steps > 1 else ""
         stages = f" s{self.stages}" if self.stages > 1 else ""
         return f"{self.form} {self.rows}x{self.cols} w{self.warps}{steps}{stages}"
-
-
-def cdiv(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def next_power_of_2(number: int) -> int:
-    return 1 << (max(number, 1) - 1).bit_length()
