@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from burnish.core.errors import BurnishError
 
 if TYPE_CHECKING:
+    from burnish import ops
     from burnish.batch.checking import check
     from burnish.compiler.optimize import optimize
     from burnish.report.explanation import explain
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "check", "explain", "optimize"]
+__all__ = ["BurnishError", "check", "explain", "ops", "optimize"]
 
 # Loaded on first use, so that `burnish --help` does not wait for PyTorch.
 _HOMES = {
@@ -22,6 +23,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("burnish.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

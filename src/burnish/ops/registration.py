@@ -1,0 +1,148 @@
+"""Makes a declaration a pair of `torch.library` ops, forward and backward, with fake tensors, autograd and autocast.
+
+Both take the reference's arguments and then the name of a kernel, so that tests and benchmarks go the way of a user's
+call. No compiler looks inside them.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.core.errors import BurnishError
+from burnish.ops.declaration import Op, as_tuple, is_float
+from burnish.ops.dispatch import AUTO, select
+
+_library = torch.library.Library("burnish", "FRAGMENT")
+
+OPS: dict[str, "Registered"] = {}
+
+
+class Registered:
+    """An op that can be called, with all of its reference's arguments in order. It gives a list of outputs."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        # Without defaults, since the dispatcher would leave out the trailing arguments that equal theirs.
+        inferred = torch.library.infer_schema(op.reference, mutates_args=())
+        parameters = re.sub(r"=[^,]*", "", inferred[1 : inferred.index(") ->")])
+        self.forward = _define(op, op.name, f"{parameters}, str kernel, bool saves", _forward, _fake_forward)
+        extended = f"Tensor[] grads, Tensor[] kept, {parameters}, str kernel"
+        self.backward = _define(op, f"{op.name}_backward", extended, _backward, _fake_backward)
+        torch.library.register_autograd(self.forward, self._differentiate, setup_context=self._keep, lib=_library)
+        torch.library.register_autograd(self.backward, self._refuse, lib=_library)
+        self._narrowed = [name in op.autocast for name in op.signature.parameters]
+
+    def __call__(self, *args: Any, kernel: str = AUTO) -> list[Tensor]:
+        if any(self._narrowed):
+            args = tuple(_autocast(each) if cast else each for each, cast in zip(args, self._narrowed, strict=True))
+        saves = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
+        results: list[Tensor] = self.forward(*args, kernel, saves)
+        return results[: self.op.output_count]
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        *args, ctx.kernel, ctx.saves = inputs
+        ctx.constants = [None if isinstance(each, Tensor) else each for each in args]
+        ctx.layouts = [(each.shape, each.dtype) for each in output[: self.op.differentiable_outputs]]
+        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in args), *self._kept(output))
+        ctx.mark_non_differentiable(*output[self.op.differentiable_outputs :])
+        ctx.set_materialize_grads(False)  # or every saved tensor would get a gradient of zeros
+
+    def _kept(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return list(results[0 if self.op.keeps_outputs else self.op.output_count :])
+
+    def _differentiate(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        args = [constant if each is None else each for constant, each in zip(ctx.constants, tensors, strict=False)]
+        # A graph that was traced without gradients may still be differentiated.
+        kept = list(tensors[len(args) :]) if ctx.saves else self._kept(self.forward(*args, ctx.kernel, True))
+        given = [
+            tensors[0].new_zeros(shape, dtype=dtype) if grad is None else grad
+            for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
+        ]
+        found = iter(self.backward(given, kept, *args, ctx.kernel))
+        return *(next(found) if is_float(each) else None for each in args), None, None
+
+    def _refuse(self, *_: Any) -> None:
+        raise BurnishError(f"{self.op.name} has no second derivative.")
+
+
+def register(op: Op) -> Registered:
+    OPS[op.name] = Registered(op)
+    return OPS[op.name]
+
+
+def _define(op: Op, name: str, parameters: str, real: Any, fake: Any) -> Any:
+    _library.define(f"{name}({parameters}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, partial(real, op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"burnish::{name}", partial(fake, op), lib=_library)
+    return getattr(torch.ops.burnish, name).default
+
+
+def _forward(op: Op, *given: Any) -> list[Tensor]:
+    *args, asked, saves = given
+    _check(op, args)
+    with _running_on(args[0].device):
+        if kernel := select(op, asked, args, warn=True):
+            return list(kernel.forward(saves, *args))
+        return [_fresh(each) for each in as_tuple(op.reference(*args))]
+
+
+def _fake_forward(op: Op, *given: Any) -> list[Tensor]:
+    *args, asked, saves = given
+    _check(op, args)
+    kernel = select(op, asked, args) if saves else None
+    return [*op.outputs(*args), *(kernel.saved(*args) if kernel else ())]
+
+
+def _backward(op: Op, grads: Sequence[Tensor], kept: Sequence[Tensor], *given: Any) -> list[Tensor]:
+    """A gradient for each floating-point argument. Without a kernel, the reference runs again and is differentiated."""
+    *args, asked = given
+
+    def reference(*floats: Tensor) -> tuple[Tensor, ...]:
+        rest = iter(floats)
+        outputs = as_tuple(op.reference(*(next(rest) if is_float(each) else each for each in args)))
+        return outputs[: op.differentiable_outputs]
+
+    with _running_on(args[0].device):
+        if kernel := select(op, asked, args):
+            return [each for each in kernel.backward(grads, kept, *args) if each is not None]
+        return [_fresh(each) for each in torch.func.vjp(reference, *filter(is_float, args))[1](tuple(grads))]
+
+
+def _fake_backward(op: Op, grads: Sequence[Tensor], kept: Sequence[Tensor], *given: Any) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in given if is_float(each)]
+
+
+def _check(op: Op, args: Sequence[Any]) -> None:
+    first = next(iter(op.signature.parameters))
+    try:
+        for name, each in zip(op.signature.parameters, args, strict=True):
+            if isinstance(each, Tensor) and each.device != args[0].device:
+                raise BurnishError(f"{name} is on {each.device} and {first} on {args[0].device}. Move one of them.")
+        op.check(*args)
+    except BurnishError as error:
+        raise BurnishError(f"{op.name}: {error}") from None
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    """An op's results may not share memory with its inputs, and must have the strides that its fake promised."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _autocast(item: Any) -> Any:
+    is_eligible = is_float(item) and item.dtype is not torch.float64 and item.device.type != "meta"
+    if is_eligible and torch.is_autocast_enabled(item.device.type):
+        return item.to(torch.get_autocast_dtype(item.device.type))
+    return item
+
+
+@contextmanager
+def _running_on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current GPU, wherever the tensors are. Autocast must not reach inside a reference."""
+    with torch.cuda.device(device if device.type == "cuda" else -1), torch.autocast(device.type, enabled=False):
+        yield

@@ -1,0 +1,108 @@
+"""`burnish ops`: what the library holds and how it measures, as rows and as text."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import burnish.ops
+from burnish.core.device import resolve_device
+from burnish.core.errors import BurnishError
+from burnish.core.progress import Progress
+from burnish.core.tensors import dtype_name
+from burnish.ops.declaration import Op
+from burnish.ops.registration import OPS
+from burnish.report.op_bench import bench
+
+Row = dict[str, Any]
+
+
+def survey(name: str | None, device_name: str, measure: bool, case: str | None = None) -> list[Row]:
+    """A row for each op, or for the one named. Measured, a row for each of their cases."""
+    device = resolve_device(device_name)
+    if name is not None and name not in OPS:
+        raise BurnishError(f"There is no op {name!r}. The ops are {', '.join(sorted(OPS))}.")
+    if case is not None and not (name and measure):
+        raise BurnishError("--case picks what to time of one op. Name the op, and add --bench.")
+    if name and case is not None and case not in OPS[name].op.cases:
+        raise BurnishError(f"{name} has no case {case!r}. Its cases are {', '.join(OPS[name].op.cases)}.")
+    chosen = [OPS[each] for each in ([name] if name else sorted(OPS))]
+    if not measure:
+        return [_facts(each.op) for each in chosen]
+    say = Progress(shown=True)
+    return [row for each in chosen for row in bench(each, device, case, say)]
+
+
+def any_wrong(rows: Sequence[Row]) -> bool:
+    return any(row["faults"] or row["training"]["faults"] for row in rows if "case" in row)
+
+
+def describe(rows: Sequence[Row], in_full: bool) -> str:
+    if rows and "case" in rows[0]:
+        return _measurements(rows)
+    if in_full:
+        return "\n\n".join(map(_page, rows))
+    return _aligned([[row["name"], row["summary"]] for row in rows])
+
+
+def support_table() -> str:
+    """In Markdown, for the docs."""
+    lines = [["Op", "Computes", "Kernels", "Dtypes", "Peers", "Has run on"], ["---"] * 6]
+    for row in survey(None, "cpu", measure=False):
+        lists = [", ".join(row[key]) or "none" for key in ("kernels", "dtypes", "peers")]
+        lines.append([f"`{row['name']}`", row["summary"].replace("*", r"\*"), *lists, _cards(row)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _facts(op: Op) -> Row:
+    function = getattr(burnish.ops, op.name)
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return {
+        "name": op.name,
+        "summary": op.summary,
+        "call": f"burnish.ops.{op.name}{inspect.Signature(parameters)}",
+        "doc": inspect.getdoc(function),
+        "kernels": [kernel.name for kernel in op.kernels],
+        "dtypes": list(map(dtype_name, op.dtypes)),
+        "peers": [peer.package for peer in op.peers],
+        "cases": list(op.cases),
+        "cards": list(op.cards),
+    }
+
+
+def _cards(row: Row) -> str:
+    return ", ".join(row["cards"]) or "no GPU yet"
+
+
+def _page(row: Row) -> str:
+    lists = [[key, ", ".join(row[key]) or "none"] for key in ("kernels", "dtypes", "peers", "cases")]
+    return "\n\n".join([row["call"], row["doc"], _aligned([*lists, ["has run on", _cards(row)]])])
+
+
+def _measurements(rows: Sequence[Row]) -> str:
+    table = [["op", "case", "pass", "kernel", "ms", "peer", "speedup", "error", "peak MB", "of floor"]]
+    notes: list[str] = []
+    for row in rows:
+        for label, found in (("forward", row), ("training", row["training"])):
+            table.append([row["name"], row["case"], label, row["kernel"], *_figures(found)])
+            notes.extend(f"{row['name']} {row['case']} {label}: {note}" for note in _notes(found))
+    return "\n".join([f"On {rows[0]['card']}. Training is the forward and the backward.", _aligned(table), *notes])
+
+
+def _figures(found: Row) -> list[str]:
+    if found["ms"] is None:
+        return ["wrong", "-", "-", f"{found['error']:.1e}", "-", "-"]
+    peak = "-" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 1e6:.0f}"
+    against = [found["peer"], f"{found['speedup']:.2f}x"]
+    return [f"{found['ms']:.3f}", *against, f"{found['error']:.1e}", peak, f"{found['floor_fraction']:.1%}"]
+
+
+def _notes(found: Row) -> Iterator[str]:
+    if len(times := found["kernels_ms"]) > 1:
+        yield ", ".join(f"{name} {times[name]:.3f} ms" for name in sorted(times, key=times.get))
+    yield from (f"{name} is wrong: {fault}" for name, fault in found["faults"].items())
+    yield from (f"peer {name}: {fault}" for name, fault in found["peer_faults"].items())
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
