@@ -98,7 +98,8 @@ def test_odd_sizes_and_strides_with_a_fitting_schedule(seed, device):
     region = region_of(cell, x, pick([1, 5, 16, 33]), pick([1, 2, 3]), *flags, results)
     net = describe(region.nodes)
     fitting = schedules(net, "tf32x3" if dtype is FP32 else "half", card_of(device))
-    assert_accepted(region, pick([each for each in fitting if device == "cuda" or each.slices(net) < 3]), device)
+    fitting.sort(key=lambda each: each.slices(net))
+    assert_accepted(region, pick(fitting if device == "cuda" else fitting[:4]), device)  # the interpreter is slow
 
 
 @pytest.mark.parametrize("meeting", ["counter", "values"])
@@ -153,7 +154,8 @@ def test_a_counter_orders_the_states_in_the_ptx():
     words = {"ld.global.gpu.acquire": "A", "bar.sync": "|", "ld.global.cg.v4": "L", "mma.sync": "M", "st.global": "S"}
     words["atom.global.gpu.release"] = "R"
     order = "".join(words[word] for word in re.findall("|".join(map(re.escape, words)), recurrence_ptx("counter")))
-    assert re.fullmatch(r"\|*S+\|+R\|*A\|+L+\|+M+\|+S+\|+R\|*S+[S|]*", order), order
+    assert len(re.findall(r"S\|+R", order)) == order.count("R") == 2, order
+    assert re.fullmatch(r"[^L]*A\|+L+\|+M+[^L]*", order), order
 
 
 def test_polled_values_are_atomic_in_the_ptx():

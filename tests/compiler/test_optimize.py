@@ -251,6 +251,26 @@ def test_explain_wants_an_optimized_model():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (
+            [nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.MaxPool2d(2)],
+            (8, 16, 98, 98),
+        ),
+        ([nn.GRU(64, 256, 2)], (256, 8, 64)),
+    ],
+    ids=["convolutions", "recurrence"],
+)
+def test_other_templates_are_judged_in_a_model_on_the_card(layers, shape):
+    _, report = optimize(nn.Sequential(*layers).cuda(), (torch.randn(shape, device="cuda"),))
+    assert report["regions"] and not report["notes"]
+    assert all(any(each["accepted"] for each in region["candidates"].values()) for region in report["regions"]), report
+    assert all(side["peak_bytes"] > 0 for side in report["sides"] if side["ms"])
+    assert not any(side["rejected"] for side in report["sides"] if side["name"] == "burnish"), report
+
+
+@pytest.mark.gpu
 def test_kernels_reach_a_model_on_the_card():
     model = nn.Sequential(nn.Linear(2048, 4096), nn.GELU(), nn.Linear(4096, 2048)).cuda()
     x = torch.randn(4096, 2048, device="cuda")

@@ -47,7 +47,7 @@ CASES = {
     "sum over channels": (lambda x, w, b: F.conv2d(x, w, b).sum(1), [IMAGE, KERNEL, CHANNEL], 1 / 16),
     "pool": (lambda x, w, b: F.avg_pool2d(F.conv2d(x, w, b, padding=1), 2), [IMAGE, KERNEL, CHANNEL], 4 / 9),
     "pool in 1-D": (lambda x, w: F.avg_pool1d(F.conv1d(x, w, padding=2), 4), [(4, 16, 64), (16, 16, 5)], 2 / 5),
-    "pool after one tap": (lambda x, w: F.avg_pool2d(F.conv2d(x, w), 2), [IMAGE, (16, 16, 1, 1)], 1 / 4),
+    "pool after one tap": (lambda x, w: F.avg_pool2d(F.conv2d(x, w), 2), [IMAGE, (64, 16, 1, 1)], 1 / 4),
     "pool that undoes a stride": (
         lambda x, w: F.avg_pool2d(F.conv_transpose2d(x, w, stride=2, padding=1) * 0.5, 2),
         [IMAGE, KERNEL],

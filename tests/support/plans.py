@@ -2,7 +2,7 @@
 
 from burnish.compiler.capture import capture
 from burnish.compiler.partition import partition
-from burnish.core.graphs import share_views
+from burnish.compiler.stitch import stitch
 from burnish.core.nouns import Candidate, Plan
 from burnish.core.precision import Tf32
 from burnish.core.torch_api import copy_module
@@ -20,6 +20,6 @@ def captured_plan(workload, statement="pass"):
     problems = []
     for captured in graphs:
         graph = copy_module(captured.module).graph
-        share_views(graph)
+        stitch(graph, Plan(), Tf32.NONE)
         problems += [site.regions[0].problem for site in partition(graph, Tf32.NONE)]
     return graphs, Plan({problem.key: edited(problem, statement) for problem in problems})

@@ -53,13 +53,14 @@ class Contest:
         self.caveat: str | None = None
         self.kernel_share = 0.0
 
-    def compile_baselines(self) -> None:
-        self.baselines += self._compile(Plan())
-
-    def leave_out_compiled(self, reason: str) -> None:
-        """Instead of `compile_baselines`. Eager is then the only baseline, and the report shows why."""
-        variant = Variant(self._workload.model, Plan())
-        self.baselines.append(Side(variant, variant, f"not tried, since {reason}"))
+    def prepare_baselines(self, obstacle: str | None) -> None:
+        """With an obstacle to compiling, eager is the only baseline, and the report shows why."""
+        self.baseline.variant.warm_up(self._workload, self._lease)
+        if obstacle:
+            variant = Variant(self._workload.model, Plan())
+            self.baselines.append(Side(variant, variant, f"not tried, since {obstacle}"))
+        else:
+            self.baselines += self._compile(Plan())
 
     def confirm(self, planner: Planner) -> None:
         """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""

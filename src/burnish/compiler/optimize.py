@@ -123,10 +123,7 @@ class _Run:
                     self._planner = Planner(self._capture.graphs, self._tuner, self._tf32, self._progress)
                     self._planner.start()
                 with self._stage("baselines"):
-                    if self._capture.obstacle:
-                        self.contest.leave_out_compiled(self._capture.obstacle)
-                    else:
-                        self.contest.compile_baselines()
+                    self.contest.prepare_baselines(self._capture.obstacle)
                 with self._stage("tuning"):
                     self._tune()
             with self._stage("confirmation"):
@@ -190,6 +187,7 @@ class _Run:
             speedup=found.ratio if found else 1.0,
             interval=(found.low, found.high) if found else None,
             ms=result.ms,
+            peak_bytes=result.peak_bytes,
             runs_as=result.name,
             baseline=SideSummary.of(contest.baseline),
             sides=[SideSummary.of(side) for side in contest.baselines + contest.challengers],

@@ -38,7 +38,7 @@ class Site:
 
 def partition(graph: Graph, tf32: Tf32) -> list[Site]:
     products = filter(None, map(Product.of, graph.nodes))
-    taken = _random_work(graph) | {node for product in products for node in _attention_from(product)}
+    taken = random_work(graph) | {node for product in products for node in _attention_from(product)}
     return [
         Site(template, tuple(Region(tuple(nodes), tf32) for nodes in choices))
         for template in TEMPLATES
@@ -46,7 +46,7 @@ def partition(graph: Graph, tf32: Tf32) -> list[Site]:
     ]
 
 
-def _random_work(graph: Graph) -> set[Node]:
+def random_work(graph: Graph) -> set[Node]:
     """Random ops and the pointwise work on their results, which no epilogue takes.
 
     A model's values are checked with eager's random ops, and it is timed with Inductor's. Both must get the same

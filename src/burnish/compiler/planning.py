@@ -13,7 +13,7 @@ from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
 from burnish.compiler.stitch import stitch
 from burnish.core import torch_api
-from burnish.core.graphs import share_views, value
+from burnish.core.graphs import value
 from burnish.core.nouns import Candidate, Outcome, Plan, Problem
 from burnish.core.precision import Tf32
 from burnish.core.progress import Progress
@@ -73,9 +73,7 @@ class Planner:
         rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})
         for captured in self._graphs:
             graph = torch_api.copy_module(captured.module).graph
-            share_views(graph)
-            if rewrites.winners:
-                stitch(graph, rewrites, self._tf32)
+            stitch(graph, rewrites, self._tf32)
             yield graph, captured.runs
 
     @cached_property

@@ -5,10 +5,11 @@ import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
+from burnish.compiler.editing import add_call, add_copy_like, evaluate, is_view
 from burnish.compiler.kernel_ops import kernel_op
+from burnish.compiler.layouts import choose_layouts
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
@@ -18,10 +19,9 @@ from burnish.core.nouns import Candidate, Plan
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 
-aten = torch.ops.aten
-
 
 def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> None:
+    """With an empty plan, this leaves the graph in which rewrites are looked for."""
     for placed in rounds(graph, plan, tf32):
         for region, winner in placed:
             replace(region, winner)
@@ -34,9 +34,12 @@ def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, 
     The caller replaces one round's regions before it asks for the next.
     """
     share_views(graph)
-    if any(winner.kind == "rewrite" for winner in plan.winners.values()):
+    choose_layouts(graph)
+    kinds = {winner.kind for winner in plan.winners.values()}
+    if "rewrite" in kinds:
         yield _disjoint_winners([rewrite.region for rewrite in find_rewrites(graph, tf32)], plan)
-    yield _disjoint_winners([region for site in partition(graph, tf32) for region in site.regions], plan)
+    if "kernel" in kinds:
+        yield _disjoint_winners([region for site in partition(graph, tf32) for region in site.regions], plan)
 
 
 def _disjoint_winners(regions: Sequence[Region], plan: Plan) -> list[tuple[Region, Candidate]]:
@@ -57,10 +60,10 @@ def replace(region: Region, winner: Candidate) -> None:
     inputs, outputs, late = inputs_of(region.nodes), outputs_of(region.nodes), dependents(region.nodes)
     with graph.inserting_before(last):
         if winner.kind == "kernel":
-            call = _call(graph, kernel_op(region.problem, winner), *inputs)
+            call = add_call(graph, kernel_op(region.problem, winner), *inputs)
             # Without this Inductor may hand the op other strides, in spite of its tag.
             call.meta["eager_input_vals"] = (tuple(map(value, inputs)), {})
-            results = [_call(graph, operator.getitem, call, index) for index in range(len(outputs))]
+            results = [add_call(graph, operator.getitem, call, index) for index in range(len(outputs))]
         else:
             results = _inline(graph, winner, inputs)
         results = [_fitted(new, old) for new, old in zip(results, outputs, strict=True)]
@@ -70,18 +73,6 @@ def replace(region: Region, winner: Candidate) -> None:
         last.prepend(node)
     for node in sorted(region.nodes, reverse=True):
         graph.erase_node(node)
-
-
-def _call(graph: Graph, target: object, *args: object, **kwargs: object) -> Node:
-    node = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
-    node.meta["val"] = _evaluate(node, {})
-    return node
-
-
-def _evaluate(node: Node, overrides: dict[Node, torch.Tensor]) -> torch.Tensor:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda each: overrides.get(each, each.meta["val"]))
-    with torch_api.fake_mode(torch_api.tree_leaves(args)[0]):
-        return node.target(*args, **kwargs)  # type: ignore[operator, no-any-return]
 
 
 def _inline(graph: Graph, rewrite: Candidate, inputs: Sequence[Node]) -> list[Node]:
@@ -103,14 +94,11 @@ def _fitted(new: Node, old: Node) -> Node:
             for user in frontier.pop().users:
                 if getattr(user.target, "namespace", None) not in ("aten", "prims") or "as_strided" in str(user.target):
                     raise ValueError("the caller or an op sees the strides")
-                if user.target is aten._unsafe_view.default or getattr(user.target, "is_view", False):
-                    changed[user] = _evaluate(user, changed)
+                if is_view(user):
+                    changed[user] = evaluate(user, changed)
                     frontier.append(user)
     except (ValueError, RuntimeError):  # a view that the new strides cannot express raises one of these too
-        order = sorted(range(value(old).dim()), key=value(old).stride, reverse=True)
-        permuted = _call(new.graph, aten.permute.default, new, order)
-        copy = _call(new.graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
-        return _call(new.graph, aten.permute.default, copy, [order.index(dim) for dim in range(len(order))])
+        return add_copy_like(new, value(old))
     for node, fake in changed.items():
         if node is not old:
             node.meta["val"] = fake

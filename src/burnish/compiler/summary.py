@@ -15,6 +15,8 @@ class SideSummary:
 
     name: str
     ms: float | None
+    peak_bytes: int | None
+    """Of GPU memory in a call, beyond the inputs and the weights."""
     error: float | None
     """Relative to a float64 run of the model."""
     eager_error: float | None
@@ -24,9 +26,8 @@ class SideSummary:
     def of(cls, side: Side) -> "SideSummary":
         found = side.comparison
         error, eager_error = (found.error, found.eager_error) if found else (None, None)
-        return cls(
-            side.variant.name, side.ms if side.times and not side.fault else None, error, eager_error, side.fault
-        )
+        ms = side.ms if side.times and not side.fault else None
+        return cls(side.variant.name, ms, side.variant.peak_bytes, error, eager_error, side.fault)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Summary:
     interval: tuple[float, float] | None
     ms: float | None
     """None only if the run was interrupted before anything was timed."""
+    peak_bytes: int | None
     runs_as: str
     baseline: SideSummary
     sides: list[SideSummary]

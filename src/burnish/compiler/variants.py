@@ -18,6 +18,7 @@ from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
 from burnish.core.task import Model
 from burnish.judge.lease import Lease
+from burnish.judge.memory import PeakMemory
 from burnish.judge.settings import tf32_permissions
 from burnish.judge.workload import Workload
 
@@ -42,6 +43,8 @@ class Variant:
         self.plan, self.cuda_graphs = plan, cuda_graphs
         self._eager_random, self._max_autotune = eager_random, max_autotune
         self._graphs: list[Callable[..., Any]] = []
+        self.peak_bytes: int | None = None
+        """The most GPU memory that a call takes beyond its inputs and the weights, with its CUDA graphs' own."""
         self._runs = 0
         self._lease: Lease | None = None
         if plan is None:
@@ -60,14 +63,19 @@ class Variant:
 
     def warm_up(self, workload: Workload, lease: Lease) -> str | None:
         """Compile, and prove that a call runs as the name says. Returns why not, if not."""
-        if self.plan is None:
-            return None
         model = dropin(workload.model, self.forward)
+        if self.plan is None:
+            if workload.device.type == "cuda":
+                with lease.hold(), PeakMemory(workload.device) as peak:
+                    workload.run(model)
+                workload.reset()
+                self.peak_bytes = peak.nbytes
+            return None
         try:
             self._lease = lease  # taken only while a graph runs, not while it compiles
             workload.run(model)
             self._lease = None
-            with lease.hold():
+            with lease.hold(), PeakMemory(workload.device) as peak:
                 for _ in range(_WARM_UP_CALLS - 1):
                     workload.reset()
                     self._runs, compiled = 0, len(self._graphs)
@@ -78,6 +86,7 @@ class Variant:
         finally:
             self._lease = None
             workload.reset()
+        self.peak_bytes = peak.nbytes
         has_kernels = any(winner.kind == "kernel" for winner in self.plan.winners.values())
         objections = {
             "Dynamo compiled nothing of the model": not self._runs,

@@ -5,6 +5,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -205,6 +206,13 @@ def break_graph(reason: str) -> NoReturn:
     from torch._dynamo.exc import Unsupported
 
     raise Unsupported(reason)
+
+
+def prefers_channels_last(graph: Graph) -> bool:
+    """Inductor's own verdict on a graph's convolutions. It is against where grouped ones do most of the work."""
+    from torch._inductor.graph import GraphLowering
+
+    return bool(GraphLowering.decide_layout_opt(SimpleNamespace(graph=graph), is_inference=True))  # type: ignore[arg-type]
 
 
 def copy_module(module: Any) -> GraphModule:

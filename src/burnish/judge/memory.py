@@ -1,4 +1,4 @@
-"""Tensors as raw memory: checksums, and allocations that are poisoned inside and guarded outside."""
+"""Tensors as raw memory: checksums, peaks, and allocations that are poisoned inside and guarded outside."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -92,6 +92,24 @@ class GuardAllocations(Interceptor):
         if kind in _UNFILLED:
             spoil(result := op(*args, **kwargs))
         return result
+
+
+class PeakMemory:
+    """After its block, `nbytes` is the most that PyTorch had allocated on a GPU beyond what it had at the start."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.nbytes: int | None = None
+
+    def __enter__(self) -> "PeakMemory":
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self._before = torch.cuda.memory_allocated(self._device)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._device.type == "cuda":
+            self.nbytes = torch.cuda.max_memory_allocated(self._device) - self._before
 
 
 def spoil(tensor: torch.Tensor) -> None:

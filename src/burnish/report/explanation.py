@@ -53,10 +53,12 @@ def _sections(summary: Summary, calls: Mapping[str, int]) -> Iterator[Renderable
     setting = "TF32 allowed" if summary.tf32 else ""
     yield Text("; ".join(filter(None, [summary.card, summary.software, setting, ", ".join(summary.inputs)])), "dim")
 
-    sides = _table("Whole model", "ms", "error", "eager's", "")
+    sides = _table("Whole model", "ms", "peak MB", "error", "eager's", "")
     for side in summary.sides:
         remark = f"rejected: {side.rejected}" if side.rejected else "returned" * (side.name == summary.runs_as)
-        sides.add_row(*map(Text, (side.name, _ms(side.ms), _error(side.error), _error(side.eager_error), remark)))
+        peak = "" if side.peak_bytes is None else f"{side.peak_bytes / 1e6:.0f}"
+        cells = side.name, _ms(side.ms), peak, _error(side.error), _error(side.eager_error), remark
+        sides.add_row(*map(Text, cells))
     yield sides
     if summary.regions:
         regions = _table("Region (MxNxK)", "calls", "Inductor", "ours", "floor", "error", "")

@@ -20,7 +20,7 @@ class Schedule:
     rows: int
     """Sequences of one program."""
     block_k: int
-    """Columns of the weights taken at once. If that is all of them, they stay in registers."""
+    """Columns of the weights taken at once. If that is all of them, they stay on chip."""
     warps: int
     depth: int = 1
     """Layers that run at once, each a step behind the one below."""

@@ -70,10 +70,10 @@ def _registers(net: Recurrence, schedule: Schedule) -> float:
 
 
 def _shared_bytes(net: Recurrence, schedule: Schedule) -> int:
-    """Every tile passes through shared memory to change its layout, one at a time."""
-    lines = schedule.units * net.slots
-    operand = max(lines, schedule.rows) * schedule.block_k * net.dtype.itemsize
-    return max(operand, 4 * schedule.warps * lines * schedule.rows)
+    """Triton leaves the weights there: two tiles for a wavefront, or for the halves of a split. Others pass by."""
+    lines, line_bytes = schedule.units * net.slots, schedule.block_k * net.dtype.itemsize
+    tiles = 2 if schedule.depth > 1 or schedule.arithmetic == "tf32x3" else 1
+    return tiles * lines * line_bytes + max(2 * schedule.rows * line_bytes, 4 * schedule.warps * lines * schedule.rows)
 
 
 def _cycles(net: Recurrence, schedule: Schedule, card: Card) -> float:

@@ -93,7 +93,8 @@ def reshape(x: Term, shape: Iterable[int]) -> Term:
 def permute(x: Term, order: Iterable[int]) -> Term:
     order = tuple(order)
     if isinstance(x.op, Permute):
-        x, order = x.args[0], tuple(map(x.op.order.__getitem__, order))
+        inner = x.op.order
+        x, order = x.args[0], tuple(inner[dim] for dim in order)
     shape, moved = [x.shape[dim] for dim in order], [dim for dim in order if x.shape[dim] > 1]
     if moved == sorted(moved) or isinstance(x.op, Eye):
         return reshape(x, shape)
