@@ -88,6 +88,17 @@ def optimization_time() -> str:
     return table(["", "Median, s", "Most, s"], body)
 
 
+def floors() -> str:
+    """Rewritten regions are left out, since their floor is that of work which the winner does not do."""
+    body = []
+    for name, setting in (("level2_strict", "float32"), ("bert", "float32, in BERT"), ("level2_tf32", "TF32")):
+        regions = {each["key"]: each for row in rows(name) for each in row["regions"] if each["kind"] == "kernel"}
+        shares = [each["floor_ms"] / min(each["baseline_ms"], each["verdict"]["ms"]) for each in regions.values()]
+        figures = min(shares), statistics.median(shares), max(shares)
+        body.append([f"Products, {setting}", len(shares), *(f"{each:.2f}" for each in figures)])
+    return table(["Regions", "Distinct", "Least", "Median", "Most"], body)
+
+
 def page() -> str:
     """The page with each block between `<!-- name -->` and `<!-- end -->` made anew."""
     blocks = {
@@ -96,6 +107,7 @@ def page() -> str:
         "swiglu": grid("swiglu"),
         "kernelbench": kernelbench(),
         "bert": bert(),
+        "floors": floors(),
         "time": optimization_time(),
     }
     pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)

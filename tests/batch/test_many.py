@@ -1,5 +1,5 @@
 from burnish.batch import many, results
-from burnish.batch.single import optimize_file
+from burnish.batch.single import Settings, optimize_file
 from burnish.judge.bench import PROTOCOL
 
 GPU_MODE = {
@@ -21,7 +21,7 @@ def ref_kernel(data):
 
 def test_each_timed_case_is_a_row_that_resumes(tree):
     root = tree(GPU_MODE)
-    arguments = [root / "set"], root / "rows.jsonl", "1/1", many.Settings("cpu", 0, False, 600, 1)
+    arguments = [root / "set"], root / "rows.jsonl", "1/1", Settings("cpu", 0, False, "auto"), 600, 1
     good, bad = rows = many.bench(*arguments)
     assert (good["case"], good["status"], good["protocol"]) == ("size=64", "kept-baseline", PROTOCOL)
     assert (bad["case"], bad["card"]) == ("size=8", good["card"]) and "too small" in bad["error"]
@@ -36,5 +36,5 @@ def test_optimize_says_which_case_it_took(tree):
         "reference": "def run(x): return x * 2",
     }
     root = tree({"definition.json": definition, "workload.jsonl": '{"axes": {"n": 64}}\n{"axes": {"n": 8}}'})
-    report = optimize_file(root, "cpu", 0, False, progress=False).to_dict()
+    report = optimize_file(root, Settings("cpu", 0, False, "compile"), progress=False).to_dict()
     assert "n=64, one of 2" in report["notes"][-1] and "64" in report["inputs"][0]

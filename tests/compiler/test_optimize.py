@@ -155,6 +155,21 @@ def test_a_function_with_a_closure_and_keywords():
     torch.testing.assert_close(fast(x, shift=2), function(x, shift=2))
 
 
+def test_a_region_whose_candidates_cannot_be_written_is_reported(monkeypatch):
+    monkeypatch.setattr("burnish.compiler.rules.Rewrite.candidates", lambda _: 1 / 0)
+    model, x = pooled()
+    _, report = optimize(model, (x,))
+    assert "ZeroDivisionError" in report["regions"][0]["reason"] and report["regions_tuned"] == 0
+
+
+def test_max_autotune_joins_the_baselines_when_asked():
+    _, report = optimize(lambda x: x.sin() + 1, torch.randn(64), baseline="all")
+    timed = [side["name"] for side in report["sides"] if side["ms"]]
+    assert timed == ["eager", "torch.compile", "torch.compile max-autotune"]
+    with pytest.raises(burnish.BurnishError, match="'compile' or 'all', not 'eager'"):
+        optimize(torch.sin, torch.randn(64), baseline="eager")
+
+
 def test_a_baseline_that_is_wrong_is_reported_and_not_returned():
     def function(x):
         return x + (2 if torch.compiler.is_compiling() else 1)

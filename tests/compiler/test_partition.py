@@ -1,6 +1,7 @@
 import torch
 import torch.nn.functional as F
 
+from burnish.compiler.constants import place_constants
 from burnish.compiler.partition import partition
 from burnish.core.precision import Tf32
 
@@ -67,3 +68,14 @@ def test_attention_is_left_to_inductors_fusion():
 def test_float64_and_empty_products_are_left_alone():
     assert titles(torch.mm, *(meta(4, 4, dtype=torch.float64) for _ in range(2))) == []
     assert titles(torch.mm, meta(0, 4), meta(4, 4)) == []
+
+
+def test_a_scalar_on_the_cpu_does_not_end_an_epilogue():
+    def function(a, b):
+        return torch.minimum(a @ b, torch.tensor(0.25)).tanh()
+
+    module = trace(function, meta(8, 8), meta(8, 8))
+    place_constants(module.graph)
+    (site,) = partition(module.graph, Tf32.NONE)
+    assert site.regions[0].problem.title == "fp32 8x8x8 minimum tanh"
+    assert site.regions[0].inputs[-1].args == ([], 0.25)

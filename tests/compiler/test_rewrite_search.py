@@ -156,6 +156,8 @@ def test_a_region_holds_only_what_changes():
         lambda x, w: F.max_pool2d(x.tanh(), 2, return_indices=True),
         lambda x, w: F.max_pool2d(F.gelu(x), 2),
         lambda x, w: x.sqrt().amax(1),
+        lambda x, w: F.max_pool1d(F.linear(x.flatten(1)[:, :16], w[..., 0, 0])[:, None], 2),
+        lambda x, w: x.view(4, -1).view(4, 1, 96, 96).amax(3),
         lambda x, w: (x * w[0, 0, 0, 0]).amax(1),
         lambda x, w: x.tanh()[:, 0],  # Inductor computes only the slice as it is
     ],

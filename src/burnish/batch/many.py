@@ -2,42 +2,39 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from burnish.batch import catalog, pool, results
 from burnish.batch.results import Row
-from burnish.batch.single import optimize_file
+from burnish.batch.single import Settings, optimize_file
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 from burnish.judge.workers import Worker, WorkerError
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    budget: float
-    allow_tf32: bool
-    timeout: float
-    jobs: int
-
-
-def bench(paths: Sequence[Path], out: Path, shard: str, settings: Settings) -> list[Row]:
+def bench(paths: Sequence[Path], out: Path, shard: str, settings: Settings, timeout: float, jobs: int) -> list[Row]:
     """A row for each timed case of this shard's problems. Those that `out` has already are not run again."""
-    conditions = results.conditions("optimize", settings.device, settings.allow_tf32, baseline="all")
+    baseline = "all" if settings.baseline == "all" else "compile"
+    conditions = results.conditions("optimize", settings.device, settings.allow_tf32, baseline)
     problems = {
         (entry.name, case): entry.path
         for entry in catalog.shard(catalog.find(paths), shard)
         for case in [task.case for task in entry.tasks if task.timed] or [""]
     }
     rows = results.resume(out, conditions)
-    waiting = [partial(_row, *key, path, settings, conditions) for key, path in problems.items() if key not in rows]
+
+    def row(name: str, case: str, worker: Worker) -> Row:
+        try:
+            result = worker.call(_optimize, problems[name, case], case, settings, jobs, timeout=timeout)
+        except WorkerError as error:
+            result = _failure(str(error))
+        return {"problem": name, "case": case, "budget": settings.budget} | result | conditions
+
+    waiting = [partial(row, *key) for key in problems if key not in rows]
     progress = Progress(shown=True)
     progress(f"{len(problems)} problems, of which {len(problems) - len(waiting)} are in {out} already")
-    rows |= pool.run(
-        waiting, out, jobs=settings.jobs, preload=_preload, reuse_workers=False, news=_news, progress=progress
-    )
+    rows |= pool.run(waiting, out, jobs=jobs, preload=_preload, reuse_workers=False, news=_news, progress=progress)
     return [rows[key] for key in problems if key in rows]
 
 
@@ -60,24 +57,16 @@ def _preload() -> None:
     """Unpickling this function imports its module, and with it PyTorch."""
 
 
-def _optimize(path: Path, case: str, settings: Settings) -> Row:
-    pool.share_cores(settings.jobs)
+def _optimize(path: Path, case: str, settings: Settings, jobs: int) -> Row:
+    pool.share_cores(jobs)
     try:
-        return optimize_file(path, settings.device, settings.budget, settings.allow_tf32, False, case or None).to_dict()
+        return optimize_file(path, settings, False, case or None).to_dict()
     except BurnishError as error:
         return _failure(str(error))
 
 
 def _failure(error: str) -> Row:
     return {"status": "failed", "speedup": 1.0, "error": error}
-
-
-def _row(name: str, case: str, path: Path, settings: Settings, conditions: Row, worker: Worker) -> Row:
-    try:
-        result = worker.call(_optimize, path, case, settings, timeout=settings.timeout)
-    except WorkerError as error:
-        result = _failure(str(error))
-    return {"problem": name, "case": case, "budget": settings.budget} | result | conditions
 
 
 def _news(row: Row) -> str:

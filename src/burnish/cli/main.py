@@ -48,6 +48,7 @@ def optimize(
     case: Case = None,
     device: Device = "auto",
     budget: Budget = 60,
+    baseline: Annotated[str, typer.Option(help="compile: eager and torch.compile; all adds max-autotune.")] = "compile",
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
     allow_tf32: AllowTf32 = False,
     as_json: Json = False,
@@ -57,9 +58,9 @@ def optimize(
         from rich.console import Console
 
         from burnish.batch.results import to_json
-        from burnish.batch.single import optimize_file
+        from burnish.batch.single import Settings, optimize_file
 
-        explanation = optimize_file(target, device, budget, allow_tf32, progress=True, case=case)
+        explanation = optimize_file(target, Settings(device, budget, allow_tf32, baseline), progress=True, case=case)
     if as_json:
         print(to_json(explanation.to_dict(), indent=2))
     elif sys.stdout.isatty():
@@ -124,15 +125,15 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Optimize many models, or score many solutions. A failure is a row, and the same command resumes."""
-    if candidates is None and (memory_gb or backward or baseline != "auto"):
-        raise BurnishError("--baseline, --backward and --memory-gb are for scoring solutions. Add --candidates DIR.")
+    if candidates is None and (memory_gb or backward):
+        raise BurnishError("--backward and --memory-gb are for scoring solutions. Add --candidates DIR.")
     with _stdout_kept_clean():
-        from burnish.batch import many, results, scoring
+        from burnish.batch import many, results, scoring, single
         from burnish.referee.options import Options
 
         if candidates is None:
-            settings = many.Settings(device, budget, allow_tf32, 900 if timeout is None else timeout, jobs)
-            totals = many.totals(many.bench(paths, out, shard, settings))
+            settings = single.Settings(device, budget, allow_tf32, baseline)
+            totals = many.totals(many.bench(paths, out, shard, settings, 900 if timeout is None else timeout, jobs))
             text = "{problems} problems: {improved} improved, {kept-baseline} kept their baseline, {failed} failed. "
             text = (text + "Geomean {geomean:.2f}x, median {median:.2f}x.").format_map(totals)
         else:

@@ -15,7 +15,7 @@ from burnish.core import torch_api
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 
-_OPTIONS = ("budget", "progress")
+_OPTIONS = ("budget", "baseline", "progress")
 
 
 def backend(
@@ -24,7 +24,7 @@ def backend(
     """Each graph is optimized on its first call, as a model of its own. `options` are keywords of `optimize`."""
     options = dict(options or {})
     if unknown := [*(name for name in options if name not in _OPTIONS), *["mode"] * (mode not in (None, "default"))]:
-        raise BurnishError(f"The burnish backend has no option {unknown[0]!r}. It takes {' and '.join(_OPTIONS)}.")
+        raise BurnishError(f"The burnish backend has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
     try:
         watch = LoopWatch()
         for node in module.graph.nodes:

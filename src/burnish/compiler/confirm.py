@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -53,14 +54,17 @@ class Contest:
         self.caveat: str | None = None
         self.kernel_share = 0.0
 
-    def prepare_baselines(self, obstacle: str | None) -> None:
+    def prepare_baselines(self, obstacle: str | None, max_autotune: bool) -> None:
         """With an obstacle to compiling, eager is the only baseline, and the report shows why."""
         self.baseline.variant.warm_up(self._workload, self._lease)
         if obstacle:
             variant = Variant(self._workload.model, Plan())
             self.baselines.append(Side(variant, variant, f"not tried, since {obstacle}"))
-        else:
-            self.baselines += self._compile(Plan())
+            return
+        self.baselines += self._compile(Plan())
+        if max_autotune:
+            with self._lease.hold():  # it times its choices while it compiles
+                self.baselines += self._compile(Plan(), max_autotune)
 
     def confirm(self, planner: Planner) -> None:
         """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""
@@ -87,12 +91,13 @@ class Contest:
             if variant is not kept:
                 variant.release()
 
-    def _compile(self, plan: Plan) -> list[Side]:
+    def _compile(self, plan: Plan, max_autotune: bool = False) -> list[Side]:
         sides: list[Side] = []
-        twin = Variant(self._workload.model, plan, eager_random=True) if self._workload.is_random else None
+        make = partial(Variant, self._workload.model, plan, max_autotune=max_autotune)
+        twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
         for cuda_graphs in (False, True) if self._workload.device.type == "cuda" else (False,):
-            variant = Variant(self._workload.model, plan, cuda_graphs)
+            variant = make(cuda_graphs)
             self._progress(f"compiling {variant.name}")
             fault = twin_fault or (sides[0].fault if sides else None) or variant.warm_up(self._workload, self._lease)
             sides.append(Side(variant, twin or variant, fault))

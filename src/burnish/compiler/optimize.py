@@ -42,6 +42,7 @@ def optimize(
     train: bool = False,
     freeze: bool = False,
     dynamic_shapes: Any = None,
+    baseline: str = "compile",
     progress: bool = True,
 ) -> AnyModel:
     """Return a drop-in for `model` that is verified, and no slower than eager or `torch.compile` on this call.
@@ -55,6 +56,8 @@ def optimize(
         kwargs: That call's keyword arguments.
         budget: Seconds of tuning. Capture, baselines and confirmation come on top.
         precision, train, freeze, dynamic_shapes: Reserved. This version takes only their defaults.
+        baseline: "compile" is the fastest of eager and `torch.compile`, with and without CUDA graphs. "all" adds
+            max-autotune, which can take minutes.
         progress: Whether to say on standard error what is going on.
 
     Raises:
@@ -62,6 +65,7 @@ def optimize(
     """
     args = (args,) if isinstance(args, torch.Tensor) else args
     _validate(model, args, kwargs, budget)
+    max_autotune = wants_max_autotune(baseline)
     chosen = {"precision": precision != "strict", "train": train, "freeze": freeze, "dynamic_shapes": dynamic_shapes}
     if name := next((name for name, given in chosen.items() if given), None):
         raise BurnishError(f"This version tunes inference at strict precision and fixed shapes. Leave `{name}` out.")
@@ -79,11 +83,17 @@ def optimize(
         run = _Run(workload, budget, Progress(progress))
         with run.lease.hold():
             stack.enter_context(workload)
-        run.go()
+        run.go(max_autotune)
     contest = run.contest
     variant = (contest.winner or contest.baseline).variant
     may_compile = variant.plan is not None and any(not side.fault for side in contest.baselines[1:])
     return cast(AnyModel, dropin(workload.model, Runtime(workload, variant, run.summary(), may_compile)))
+
+
+def wants_max_autotune(baseline: str) -> bool:
+    if baseline not in ("auto", "compile", "all"):
+        raise BurnishError(f"The baseline for optimizing is 'compile' or 'all', not {baseline!r}.")
+    return baseline == "all"
 
 
 def _validate(model: object, args: object, kwargs: object, budget: object) -> None:
@@ -114,7 +124,7 @@ class _Run:
         self._seconds: dict[str, float] = {}
         self._started = time.monotonic()
 
-    def go(self) -> None:
+    def go(self, max_autotune: bool) -> None:
         try:
             with closing(self._tuner):
                 with self._stage("capture"):
@@ -123,7 +133,7 @@ class _Run:
                     self._planner = Planner(self._capture.graphs, self._tuner, self._tf32, self._progress)
                     self._planner.start()
                 with self._stage("baselines"):
-                    self.contest.prepare_baselines(self._capture.obstacle)
+                    self.contest.prepare_baselines(self._capture.obstacle, max_autotune)
                 with self._stage("tuning"):
                     self._tune()
             with self._stage("confirmation"):

@@ -13,6 +13,7 @@ from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
 from burnish.compiler.stitch import stitch
 from burnish.core import torch_api
+from burnish.core.errors import summarize
 from burnish.core.graphs import value
 from burnish.core.nouns import Candidate, Outcome, Plan, Problem
 from burnish.core.precision import Tf32
@@ -100,7 +101,7 @@ class Planner:
         fresh = {offer.region.problem.key: offer for offer in offers if offer.region.problem.key not in self.entries}
         for key, offer in fresh.items():
             if key not in self._tasks:
-                self._tasks[key] = Task(offer.region.problem, offer.propose())
+                self._tasks[key] = offer.task()
 
         def work(task: Task) -> int:
             return counts[task.problem.key] * max(task.problem.cost.flops, _FLOPS_PER_BYTE * task.problem.cost.nbytes)
@@ -123,6 +124,13 @@ class _Offer:
     region: Region
     runs: int
     propose: Callable[[], list[Candidate]]
+
+    def task(self) -> Task:
+        """A template that fails on one region costs that region's gain and no more."""
+        try:
+            return Task(self.region.problem, self.propose())
+        except Exception as error:
+            return Task(self.region.problem, [], f"its candidates could not be written: {summarize(error)}")
 
 
 def _counts(offers: Sequence[_Offer]) -> Counter[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch.fx import Graph, Node
 
+from burnish.compiler.constants import place_constants
 from burnish.compiler.editing import add_call, add_copy_like, evaluate, is_view
 from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.layouts import choose_layouts
@@ -34,6 +35,7 @@ def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, 
     The caller replaces one round's regions before it asks for the next.
     """
     share_views(graph)
+    place_constants(graph)
     choose_layouts(graph)
     kinds = {winner.kind for winner in plan.winners.values()}
     if "rewrite" in kinds:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name these ops, in any process that loads it)
@@ -81,6 +81,12 @@ def fake_mode(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """The mode in which ops on a graph's fake values run."""
     mode: AbstractContextManager[Any] = tensor.fake_mode  # type: ignore[attr-defined]
     return mode
+
+
+def read_scalar(tensor: torch.Tensor) -> Any:
+    """The number in a graph's constant, also while that graph is being compiled on fake tensors."""
+    with _disable_current_modes():
+        return tensor.item()
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> Graph:

@@ -37,6 +37,8 @@ _SPENT = "the budget was spent"
 class Task:
     problem: Problem
     candidates: Sequence[Candidate]
+    excuse: str = "no kernel of Burnish's would do it differently"
+    """Why there are no candidates, if there are none."""
     builds: dict[Candidate, Future[list[Binary]]] = field(default_factory=dict)
 
     @property
@@ -73,7 +75,8 @@ class Tuner:
     def start(self, tasks: Sequence[Task]) -> None:
         """Begin compiling in the background, in the order given."""
         for task in tasks:
-            if self.spent_s < self._budget_s and not task.builds and self._store.outcome(*task.keys) is None:
+            is_open = task.candidates and not task.builds and self.spent_s < self._budget_s
+            if is_open and self._store.outcome(*task.keys) is None:
                 self._executor = self._executor or Executor(self._lease.device, self.card)
                 kernels = [candidate for candidate in task.candidates if candidate.kind == "kernel"]
                 task.builds = {kernel: self._executor.build(task.problem, kernel) for kernel in kernels}
@@ -82,7 +85,9 @@ class Tuner:
         """The outcome of each task, from the store if it has one."""
         self.start(tasks)
         for task in tasks:
-            if (stored := self._store.outcome(*task.keys)) is not None:
+            if not task.candidates:
+                yield Outcome(task.excuse)
+            elif (stored := self._store.outcome(*task.keys)) is not None:
                 yield stored
             elif self.spent_s >= self._budget_s:
                 yield Outcome(_SPENT)

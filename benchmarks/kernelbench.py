@@ -1,0 +1,65 @@
+"""KernelBench's figures from rows of `burnish bench`: `python benchmarks/kernelbench.py ROWS.jsonl...` prints a table.
+
+A kept baseline, a crash and a time-out each count as 1.0x.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tables import table
+
+from burnish.batch import results
+from burnish.batch.results import Row
+
+# By level and number. Their outputs do not depend on their inputs, at least with the benchmark's inputs and weights.
+DEGENERATE = {(2, 9), (2, 23), (2, 36), (2, 80), (2, 83), (3, 28)}
+REMOVES_WORK = ("reduce_through_linear", "slice_early", "reorder_chain")
+
+
+def number(row: Row) -> tuple[int, int]:
+    folder, file = Path(row["problem"]).parts[-2:]
+    return int(folder.removeprefix("level")), int(file.partition("_")[0])
+
+
+def is_ordinary(row: Row) -> bool:
+    winners = [region["winner"] for region in row.get("regions", ()) if region["used"]]
+    return number(row) not in DEGENERATE and not any(winner.startswith(REMOVES_WORK) for winner in winners)
+
+
+SUBSETS: dict[str, Callable[[Row], bool]] = {
+    "all": lambda row: True,
+    "held out: the number divides by 3": lambda row: number(row)[1] % 3 == 0,
+    "neither degenerate nor reduced by algebra": is_ordinary,
+}
+
+
+def figures(rows: Sequence[Row]) -> list[str]:
+    ratios = [row["speedup"] for row in rows]
+    improved = sum(row["status"] == "improved" for row in rows)
+    peaks = [(row.get("peak_bytes"), row.get("baseline", {}).get("peak_bytes")) for row in rows]
+    shares = [ours / theirs for ours, theirs in peaks if ours and theirs]
+    return [
+        f"{improved} of {len(rows)}",
+        *(f"{summarize(ratios):.2f}x" for summarize in (statistics.geometric_mean, statistics.median, min)),
+        f"{statistics.median(shares):.2f}x, at most {max(shares):.2f}x" if shares else "not recorded",
+    ]
+
+
+def report(rows: Sequence[Row]) -> str:
+    results.check_comparable(rows, rows[0].get("kind"))
+    body = [
+        [level, name, *figures(chosen)]
+        for level in sorted({number(row)[0] for row in rows})
+        for name, belongs in SUBSETS.items()
+        if (chosen := [row for row in rows if number(row)[0] == level and belongs(row)])
+    ]
+    header = ["Level", "Problems", "Improved", "Geomean", "Median", "Least", "Peak memory over the baseline's"]
+    failures = [f"- {row['problem']}: {row['error']}" for row in rows if row["status"] == "failed"]
+    return "\n".join([table(header, body), "", f"Failed: {len(failures)}.", *failures])
+
+
+if __name__ == "__main__":
+    latest = {results.key(row): row for path in sys.argv[1:] for row in results.read(Path(path))}
+    print(report(list(latest.values())) if latest else __doc__)
