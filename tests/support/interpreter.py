@@ -28,7 +28,8 @@ def _worker():
     return Worker(Zygote(mend, environment), environment)
 
 
-def _call(function, *args, device):
+def call(function, *args, device):
+    """`function(*args, device)`, which a worker must be able to import."""
     if device == "cuda":
         return function(*args, device)
     return _worker().call(function, *args, device, timeout=300)
@@ -36,10 +37,10 @@ def _call(function, *args, device):
 
 def check(problem, candidate, device="cpu"):
     """The judge's comparison on all its distributions, or in the slow interpreter on two."""
-    return _call(_check_drawn, problem, candidate, device=device)
+    return call(_check_drawn, problem, candidate, device=device)
 
 
 def run(candidate, inputs, device="cpu"):
     """The outputs, on the CPU, for float32 inputs."""
-    outputs = _call(_run, candidate, [each.numpy() for each in inputs], device=device)
+    outputs = call(_run, candidate, [each.numpy() for each in inputs], device=device)
     return [torch.from_numpy(each) for each in outputs]

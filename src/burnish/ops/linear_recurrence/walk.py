@@ -124,6 +124,8 @@ def _backward(
     warps: int, grads: Sequence[Tensor], kept: Sequence[Tensor],
     a: Tensor, b: Tensor, dim: int, initial: Tensor | None, reverse: bool,
 ) -> list[Tensor | None]:  # fmt: skip
+    if b.dtype not in (a.dtype, torch.float32):  # the kept states are rounded too far for the gradient of `a`
+        kept = _forward(warps, False, a, b.float(), dim, initial, reverse)
     a3, dh3, h3 = (_folded(each, dim) for each in (a.expand(b.shape), grads[0], kept[0].contiguous()))
     da = a.new_empty(b.shape, dtype=a.dtype if a.shape == b.shape else torch.float32)  # not rounded before it is summed
     db = b.new_empty(b.shape)
