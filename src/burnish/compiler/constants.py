@@ -1,6 +1,7 @@
 """Brings numbers that a model wrote as `torch.tensor(0.5)` onto the device of the ops that read them."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -19,10 +20,10 @@ def place_constants(graph: Graph) -> None:
             continue
         for user in filter(_is_pointwise_elsewhere, list(node.users)):
             number = torch_api.read_scalar(operator.attrgetter(str(source.target))(graph.owning_module))
-            settings = {"dtype": value(node).dtype, "device": value(user).device}
+            settings: dict[str, Any] = {"dtype": value(node).dtype, "device": value(user).device}
             with graph.inserting_before(user), torch_api.fake_mode(value(user)):
                 placed = graph.call_function(aten.full.default, ([], number), settings)
-                placed.meta["val"] = torch.full([], number, **settings)  # type: ignore[call-overload]
+                placed.meta["val"] = torch.full([], number, **settings)
             user.replace_input_with(node, placed)
 
 

@@ -119,8 +119,10 @@ def _projection(tensor: Tensor, dim: int) -> tuple[Tensor, int, int, int, int]:
     return tensor, tensor.stride(0), tensor.stride(1), tensor.stride(2), dim // tensor.shape[1]
 
 
-KERNELS = {
-    chunk: Kernel(f"chunk-{chunk}", *(partial(each, chunk) for each in (_forward, _backward, _saved, _declines)))
-    for chunk in SIZES
-}
+def _kernel(chunk: int) -> Kernel:
+    steps: list[Any] = [_forward, _backward, _saved, _declines]
+    return Kernel(f"chunk-{chunk}", *(partial(each, chunk) for each in steps))
+
+
+KERNELS = {chunk: _kernel(chunk) for chunk in SIZES}
 """By chunk size."""

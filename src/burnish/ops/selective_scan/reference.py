@@ -52,6 +52,5 @@ def _by_step(projection: Tensor, length: int) -> tuple[Tensor, ...]:
 
 def _times(by_channel: Tensor, by_group: Tensor) -> Tensor:
     groups = by_group.shape[1]
-    return (by_channel.unflatten(1, (groups, by_channel.shape[1] // max(groups, 1))) * by_group[:, :, None]).flatten(
-        1, 2
-    )
+    grouped: Tensor = by_channel.unflatten(1, (groups, by_channel.shape[1] // max(groups, 1)))
+    return (grouped * by_group[:, :, None]).flatten(1, 2)
