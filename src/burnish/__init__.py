@@ -1,6 +1,7 @@
 """Burnish: give it a PyTorch model and get back a faster one, with proof."""
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 from burnish.core.errors import BurnishError
@@ -17,17 +18,19 @@ __all__ = ["BurnishError", "check", "explain", "ops", "optimize"]
 # Loaded on first use, so that `burnish --help` does not wait for PyTorch.
 _HOMES = {
     "check": "burnish.batch.checking",
+    "ops": "burnish.ops",
     "optimize": "burnish.compiler.optimize",
     "explain": "burnish.report.explanation",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("burnish.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    stream = random.getstate()  # importing Rich draws from it
+    home = importlib.import_module(_HOMES[name])
+    random.setstate(stream)
+    return home if name == "ops" else getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -282,7 +282,7 @@ def test_other_templates_are_judged_in_a_model_on_the_card(layers, shape):
     assert report["regions"] and not report["notes"]
     assert all(any(each["accepted"] for each in region["candidates"].values()) for region in report["regions"]), report
     assert all(side["peak_bytes"] > 0 for side in report["sides"] if side["ms"])
-    assert not any(side["rejected"] for side in report["sides"] if side["name"] == "burnish"), report
+    assert [side["rejected"] for side in report["sides"] if side["name"] == "burnish"] in ([], [None])
 
 
 @pytest.mark.gpu

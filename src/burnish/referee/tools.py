@@ -26,6 +26,7 @@ from burnish.referee.runner import Runner
 from burnish.referee.trials import Trial
 
 _SLOWDOWN = 5  # on the time limit: both tools replay or instrument every kernel
+_PADDING_BYTES = "65536"  # allocations lie back to back otherwise, and a read past one is a valid read of the next
 _COUNTERS = {
     "gpu__time_duration.sum": "ns",
     "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed": "DRAM %",
@@ -38,7 +39,7 @@ _COUNTERS = {
 
 def sanitize(parties: Parties, found: Judgement) -> None:
     """Without PyTorch's caching allocator each tensor is an allocation of its own, whose bounds memcheck knows."""
-    options = ["--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "5"]
+    options = ["--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "5", "--padding", _PADDING_BYTES]
     output = _under("compute-sanitizer", options, parties, found, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     if output is None:
         return

@@ -12,6 +12,7 @@ from burnish.core.device import Card
 _THREAD_ELEMENTS = 16  # four 16-byte loads a thread are in flight, and the scan's copies still fit in registers
 _BUSY_WARPS = 16  # on each SM: with 2 KB of loads each, enough to cover the latency of DRAM
 _LEAST_WINDOW = 32  # tiles between two links of a chain, each of which costs a round trip to L2
+_MOST_LINKS = 128  # each rounds the carry, and 256 of them take a float32 sum to the limit of the tolerance
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def tilings(scan: Scan, card: Card) -> list[Tiling]:
         return list(dict.fromkeys(walks))
     # A slot of the chain holds a flag and a value in one 64-bit word.
     chains = [tiling("chain", 8, 1), tiling("chain", 4, 1)] if scan.dtype is not torch.int64 else []
+    chains = [each for each in chains if each.tiles(scan) <= _MOST_LINKS * each.window]
     shared = [*chains, tiling("two-pass", 4, 3), tiling("two-pass", 8, 1)]
     if warps_at_work >= 1:
         shared = [walks[3], tiling("walk", 4, 4, line_bytes=64), *shared]
