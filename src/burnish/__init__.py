@@ -5,19 +5,23 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from burnish.core.errors import BurnishError
+from burnish.core.version import __version__
 
 if TYPE_CHECKING:
     from burnish import ops
     from burnish.batch.checking import check
     from burnish.compiler.optimize import optimize
+    from burnish.compiler.plans.loading import load
+    from burnish.compiler.plans.saving import save
     from burnish.report.explanation import explain
 
-__version__ = "0.1.0"
-__all__ = ["BurnishError", "check", "explain", "ops", "optimize"]
+__all__ = ["BurnishError", "__version__", "check", "explain", "load", "ops", "optimize", "save"]
 
 # Loaded on first use, so that `burnish --help` does not wait for PyTorch.
 _HOMES = {
     "check": "burnish.batch.checking",
+    "load": "burnish.compiler.plans.loading",
+    "save": "burnish.compiler.plans.saving",
     "ops": "burnish.ops",
     "optimize": "burnish.compiler.optimize",
     "explain": "burnish.report.explanation",
@@ -34,4 +38,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return list(__all__)

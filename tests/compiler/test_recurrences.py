@@ -13,13 +13,14 @@ import burnish
 from burnish.codegen.recurrent.match import find
 from burnish.compiler.audit import audit
 from burnish.compiler.capture import capture
-from burnish.compiler.dropin import dropin
-from burnish.compiler.recurrences import compile_lifted
+from burnish.compiler.dropin import dropin, plain_forward
+from burnish.compiler.recurrences import lifting
 from burnish.compiler.regions import Region
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.recurrent_ops import OPS
+from burnish.core.torch_api import compile_within
 from burnish.judge.checks import Trial
 from burnish.judge.inputs import draw
 from burnish.judge.lease import Lease
@@ -45,7 +46,7 @@ def traced(model):
         targets.extend(node.target for node in module.graph.nodes)
         return module.forward
 
-    return dropin(model, compile_lifted(model, backend)), targets
+    return dropin(model, compile_within(plain_forward(model), backend, lifting)), targets
 
 
 def captured(model, *args):

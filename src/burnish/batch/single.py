@@ -1,4 +1,4 @@
-"""Optimizes the reference of one problem."""
+"""Optimizes one target: the reference of a problem, or a model from a hub."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,16 @@ from pathlib import Path
 
 from burnish import formats
 from burnish.compiler.optimize import optimize, wants_max_autotune
+from burnish.compiler.permissions import STRICT, Permissions
+from burnish.compiler.plans.folder import check_writable
+from burnish.compiler.plans.saving import save_with
 from burnish.core.device import resolve_device
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
+from burnish.core.task import Model
+from burnish.formats import hubs, model_new
 from burnish.formats.base import FileTask
+from burnish.formats.kernelbench import KernelBenchTask
 from burnish.judge.settings import allowing_tf32, tf32_allowed
 from burnish.report.explanation import Explanation, explain
 
@@ -20,12 +26,32 @@ class Settings:
     budget: float
     allow_tf32: bool
     baseline: str
+    precision: str = STRICT
+    freeze: bool = False
 
     def __post_init__(self) -> None:
         wants_max_autotune(self.baseline)
+        Permissions(self.precision)
 
 
-def optimize_file(path: Path, settings: Settings, progress: bool, case: str | None = None) -> Explanation:
+def optimize_target(
+    target: str, settings: Settings, case: str | None, sizing: hubs.Sizing, out: Path | None
+) -> Explanation:
+    if out is not None:
+        check_writable(out)
+    if not hubs.is_hub_target(target):
+        if sizing != hubs.Sizing():
+            raise BurnishError("--random-weights, --dtype, --batch and --tokens are for hf: and timm: targets.")
+        return optimize_file(Path(target), settings, True, case, out)
+    if case is not None:
+        raise BurnishError(f"{target} has no cases. Size it with --batch and --tokens.")
+    fast = _optimized(*hubs.load(target, resolve_device(settings.device), sizing), settings, progress=True)
+    return _concluded(fast, out, {}, ["The weights are random."] * sizing.random_weights)
+
+
+def optimize_file(
+    path: Path, settings: Settings, progress: bool, case: str | None = None, out: Path | None = None
+) -> Explanation:
     """Of a problem with several sizes, this takes the one named `case`, or else the largest that is timed."""
     tasks = formats.tasks(path)
     task = choose(tasks, case)
@@ -33,12 +59,8 @@ def optimize_file(path: Path, settings: Settings, progress: bool, case: str | No
     for note in notes:
         Progress(progress)(note)
     model, inputs = task.load(resolve_device(settings.device))
-    with allowing_tf32(settings.allow_tf32 or tf32_allowed()):
-        explanation = explain(
-            optimize(model, inputs, budget=settings.budget, baseline=settings.baseline, progress=progress)
-        )
-    summary = explanation._summary
-    return replace(explanation, _summary=replace(summary, notes=[*summary.notes, *notes]))
+    files = {model_new.NAME: model_new.solution(task.path, out)} if out and isinstance(task, KernelBenchTask) else {}
+    return _concluded(_optimized(model, (tuple(inputs), {}), settings, progress), out, files, notes)
 
 
 def choose(tasks: Sequence[FileTask], case: str | None) -> FileTask:
@@ -49,3 +71,25 @@ def choose(tasks: Sequence[FileTask], case: str | None) -> FileTask:
     cases = " ".join(task.case for task in tasks)
     fix = f"Name one of these: {cases}" if len(tasks) > 1 else "It has one size, so leave --case out."
     raise BurnishError(f"{tasks[0].path} has no case {case!r}. {fix}")
+
+
+def _optimized(model: Model, call: hubs.Call, settings: Settings, progress: bool) -> Model:
+    with allowing_tf32(settings.allow_tf32 or tf32_allowed()):
+        return optimize(
+            model,
+            *call,
+            budget=settings.budget,
+            precision=settings.precision,
+            freeze=settings.freeze,
+            baseline=settings.baseline,
+            progress=progress,
+        )
+
+
+def _concluded(fast: Model, out: Path | None, more_files: dict[str, str], notes: list[str]) -> Explanation:
+    if out is not None:
+        save_with(fast, out, more_files)
+        notes = [*notes, f"The plan is in {out}."]
+    explanation = explain(fast)
+    summary = explanation._summary
+    return replace(explanation, _summary=replace(summary, notes=[*summary.notes, *notes]))

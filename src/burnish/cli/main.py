@@ -44,13 +44,20 @@ def _root(
 
 @app.command()
 def optimize(
-    target: Problem,
+    target: Annotated[str, typer.Argument(help="A problem file, hf:NAME or timm:NAME. NAME is a hub's or a folder.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the plan in this folder.")] = None,
     case: Case = None,
     device: Device = "auto",
     budget: Budget = 60,
     baseline: Annotated[str, typer.Option(help="compile: eager and torch.compile; all adds max-autotune.")] = "compile",
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
     allow_tf32: AllowTf32 = False,
+    precision: Annotated[str, typer.Option(help="strict, or what every side may use: tf32, bf16 or fp8.")] = "strict",
+    freeze: Annotated[bool, typer.Option("--freeze", help="Let every side fold and repack weights once.")] = False,
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Fetch only a hub model's config.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="Of a hub model: fp32, fp16 or bf16. By default its own.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Of a hub model's call; 1 by default.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="In each sequence of that call; 128 by default.")] = None,
     as_json: Json = False,
 ) -> None:
     """Optimize one model and report on it. Ctrl-C ends the tuning and keeps what was found."""
@@ -58,9 +65,11 @@ def optimize(
         from rich.console import Console
 
         from burnish.batch.results import to_json
-        from burnish.batch.single import Settings, optimize_file
+        from burnish.batch.single import Settings, optimize_target
+        from burnish.formats.hubs import Sizing
 
-        explanation = optimize_file(target, Settings(device, budget, allow_tf32, baseline), progress=True, case=case)
+        settings = Settings(device, budget, allow_tf32, baseline, precision, freeze)
+        explanation = optimize_target(target, settings, case, Sizing(random_weights, dtype, batch, tokens), out)
     if as_json:
         print(to_json(explanation.to_dict(), indent=2))
     elif sys.stdout.isatty():

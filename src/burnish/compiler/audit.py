@@ -1,6 +1,6 @@
 """Checks a plan's winners strictly, on the activations that the user's own inputs produce."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +10,23 @@ from burnish.compiler.regions import Region
 from burnish.compiler.stitch import replace, rounds
 from burnish.core import torch_api
 from burnish.core.errors import summarize
+from burnish.core.graphs import value
 from burnish.core.nouns import Candidate, Plan
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 from burnish.judge.checks import Trial
 
 
-def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: Tf32) -> Mapping[str, str]:
-    """The fault of each winner that fails anywhere in the model, by its problem's key."""
+def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: Tf32, passed: Container[str] = ()) -> Mapping[str, str]:
+    """The fault of each winner that fails anywhere in the model, by its problem's key. Those `passed` are skipped."""
     faults: dict[str, str] = {}
     for captured in graphs:
         module = torch_api.copy_module(captured.module)
         for placed in rounds(module.graph, plan, tf32):
-            if placed:
-                _Auditor(module, placed, faults).run(*captured.inputs)
+            if unchecked := [each for each in placed if each[0].problem.key not in passed]:
+                # The graph has autocast's casts in it already.
+                with torch.autocast(value(unchecked[0][0].outputs[0]).device.type, enabled=False):
+                    _Auditor(module, unchecked, faults).run(*captured.inputs)
             for region, winner in placed:
                 replace(region, winner)
     return faults

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from burnish.compiler.dropin import forward_of
 from burnish.compiler.optimize import optimize
 from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError
-from burnish.compiler.runtime import Runtime
+from burnish.compiler.runtime import runtime_of
 from burnish.core import torch_api
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 
-_OPTIONS = ("budget", "baseline", "progress")
+_OPTIONS = ("budget", "baseline", "precision", "progress")
 
 
 def backend(
@@ -44,9 +43,7 @@ def backend(
     def run(*args: Any) -> Any:
         if not optimized:
             optimized.append(optimize(lambda *tensors: graph(*tensors), args, **options))
-            runtime = forward_of(optimized[0])
-            assert isinstance(runtime, Runtime)
-            Progress(options.get("progress", True))(runtime.summary.headline)
+            Progress(options.get("progress", True))(runtime_of(optimized[0], "backend").recipe.summary.headline)
         with torch.no_grad():
             return optimized[0](*args)
 

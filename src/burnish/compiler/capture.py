@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from burnish.compiler.dropin import dropin
-from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError, compile_lifted
+from burnish.compiler.dropin import dropin, plain_forward
+from burnish.compiler.permissions import NONE, Permissions
+from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError, lifting
 from burnish.core import torch_api
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
@@ -30,7 +31,7 @@ class Capture:
     """Why the model should not be compiled at all. There are then no graphs."""
 
 
-def capture(workload: Workload, lease: Lease) -> Capture:
+def capture(workload: Workload, lease: Lease, permissions: Permissions = NONE) -> Capture:
     graphs: dict[int, CapturedGraph] = {}
     breaks: list[str] = []
     watch = LoopWatch()
@@ -52,8 +53,9 @@ def capture(workload: Workload, lease: Lease) -> Capture:
         return run
 
     try:
+        forward = torch_api.compile_within(plain_forward(workload.model), backend, lambda: lifting(watch))
         with torch_api.graph_breaks() as unplaced:
-            workload.run(dropin(workload.model, compile_lifted(workload.model, backend, watch)))
+            workload.run(dropin(workload.model, permissions.applied_to(forward)))
         breaks += [reason for reason in unplaced if not any(placed.startswith(reason) for placed in breaks)]
         return Capture(list(graphs.values()), list(dict.fromkeys(breaks)))
     except UnrolledLoopError as loop:

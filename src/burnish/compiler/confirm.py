@@ -8,8 +8,10 @@ from functools import partial
 
 import torch
 
+from burnish.compiler.admission import VETOED, Quality, approves
 from burnish.compiler.dropin import dropin
 from burnish.compiler.kernel_ops import recording_calls
+from burnish.compiler.permissions import Permissions
 from burnish.compiler.planning import Entry, Planner
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan, Speedup
@@ -43,8 +45,10 @@ class Side:
 class Contest:
     """`baseline` and `winner` are confirmed at every moment, so an interrupt leaves the best result so far."""
 
-    def __init__(self, workload: Workload, lease: Lease, progress: Progress) -> None:
-        self._workload, self._lease, self._progress = workload, lease, progress
+    def __init__(self, workload: Workload, lease: Lease, progress: Progress, quality: Quality | None) -> None:
+        self._workload, self._lease, self._progress, self._quality = workload, lease, progress, quality
+        self._permissions = Permissions()
+        self._approved: set[Side] = set()
         eager = Variant(workload.model, None)
         self.baseline = Side(eager, eager)
         self.baselines = [self.baseline]
@@ -54,22 +58,42 @@ class Contest:
         self.caveat: str | None = None
         self.kernel_share = 0.0
 
-    def prepare_baselines(self, obstacle: str | None, max_autotune: bool) -> None:
-        """With an obstacle to compiling, eager is the only baseline, and the report shows why."""
+    def prepare_baselines(self, obstacle: str | None, max_autotune: bool, permissions: Permissions) -> None:
+        """With an obstacle to compiling, only eager runs, and the report shows why.
+
+        A lossy precision is a permission and no duty, so the strict baselines compete too.
+        """
+        self._permissions = permissions
         self.baseline.variant.warm_up(self._workload, self._lease)
+        if permissions.is_lossy:
+            variant = Variant(self._workload.model, None, permissions=permissions)
+            self.baselines.append(Side(variant, variant, variant.warm_up(self._workload, self._lease)))
         if obstacle:
             variant = Variant(self._workload.model, Plan())
             self.baselines.append(Side(variant, variant, f"not tried, since {obstacle}"))
             return
-        self.baselines += self._compile(Plan())
+        for each in [Permissions(freeze=permissions.freeze)] * permissions.is_lossy + [permissions]:
+            self.baselines += self._compile(Plan(), each)
         if max_autotune:
             with self._lease.hold():  # it times its choices while it compiles
-                self.baselines += self._compile(Plan(), max_autotune)
+                self.baselines += self._compile(Plan(), permissions, max_autotune)
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether Inductor can be trusted with other calls: its code was right, and the result's or as fast."""
+        result = self.winner or self.baseline
+        precision = result.variant.permissions.precision
+        return any(
+            result.variant.plan is not None or not is_gain(speedup(side.times, result.times))
+            for side in self.baselines
+            if side.variant.plan is not None and side.variant.permissions.precision == precision
+            if side.times and not side.fault
+        )
 
     def confirm(self, planner: Planner) -> None:
         """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""
         for _ in range(_MOST_ATTEMPTS):
-            self.challengers = self._compile(planner.plan) if planner.plan.winners else []
+            self.challengers = self._compile(planner.plan, self._permissions) if planner.plan.winners else []
             self._progress("checking and timing the whole model")
             with self._lease.hold():
                 loss = self._decide()
@@ -91,9 +115,9 @@ class Contest:
             if variant is not kept:
                 variant.release()
 
-    def _compile(self, plan: Plan, max_autotune: bool = False) -> list[Side]:
+    def _compile(self, plan: Plan, permissions: Permissions, max_autotune: bool = False) -> list[Side]:
         sides: list[Side] = []
-        make = partial(Variant, self._workload.model, plan, max_autotune=max_autotune)
+        make = partial(Variant, self._workload.model, plan, max_autotune=max_autotune, permissions=permissions)
         twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
         for cuda_graphs in (False, True) if self._workload.device.type == "cuda" else (False,):
@@ -110,14 +134,11 @@ class Contest:
         """Returns why the challengers lost, if they did."""
         everyone = self.baselines + self.challengers
         unchecked = [side for side in everyone[1:] if not side.fault and not side.comparison]
-        if unchecked:
-            checked = self._workload.check({side.variant.name: self._model(side.twin) for side in unchecked})
-            self.caveat = checked.caveat
-            for side in unchecked:
-                side.comparison = checked.comparisons[side.variant.name]
-                side.fault = side.comparison.fault
-        running = [side for side in everyone if not side.fault]
-        self._race(running)
+        for permissions in dict.fromkeys(side.variant.permissions for side in unchecked):
+            self._check([side for side in unchecked if side.variant.permissions == permissions], permissions)
+        self._race([side for side in everyone if not side.fault])
+        self._ask_for_approval(self.baselines)
+        self._ask_for_approval(self.challengers)
 
         baselines = [side for side in self.baselines if not side.fault]
         self.baseline = min(baselines, key=lambda side: side.ms)
@@ -130,6 +151,25 @@ class Contest:
         self.kernel_share = self._measure_kernel_share()
         self.winner, self.speedup = best, found
         return None
+
+    def _check(self, sides: Sequence[Side], permissions: Permissions) -> None:
+        """Against eager with the same permissions."""
+        eager = self._model(Variant(self._workload.model, None, permissions=permissions))
+        models = {side.variant.name: self._model(side.twin) for side in sides}
+        checked = self._workload.check(models, eager, frozen=permissions.freeze)
+        self.caveat = checked.caveat
+        for side in sides:
+            side.comparison = checked.comparisons[side.variant.name]
+            side.fault = side.comparison.fault
+
+    def _ask_for_approval(self, sides: Sequence[Side]) -> None:
+        """From the fastest on, until the user's check passes one. The plain model needs no approval."""
+        for side in sorted((side for side in sides if not side.fault), key=lambda side: side.ms):
+            is_settled = side is self.baselines[0] or side in self._approved
+            if is_settled or approves(self._quality, self._workload, self._model(side.variant)):
+                self._approved.add(side)
+                return
+            side.fault = VETOED
 
     def _race(self, sides: Sequence[Side]) -> None:
         """A few disturbed rounds can hide a clear gain. So while noise leaves the answer open, rounds are added."""

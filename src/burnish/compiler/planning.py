@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from torch.fx import Graph
@@ -52,9 +52,8 @@ class Planner:
 
     @property
     def plan(self) -> Plan:
-        return Plan(
-            {key: each.outcome.winner for key, each in self.entries.items() if each.outcome.winner and not each.dropped}
-        )
+        standing = {key: each.outcome.winner for key, each in self.entries.items() if not each.dropped}
+        return Plan({key: winner for key, winner in standing.items() if winner}, self._tuner.device)
 
     def start(self) -> None:
         """Set the workers going, so that they warm up and compile while the baselines do."""
@@ -65,6 +64,20 @@ class Planner:
         self._tune(self._rewrites)
         self._tune(self._kernels(lambda site: site.regions[:1]))
         self._tune(self._kernels(self._second_choices))
+
+    def promote_runner_up(self, key: str, fault: str) -> bool:
+        """After a fault of its winner, let an entry's other kernels compete. Returns whether one has won."""
+        entry, failed = self.entries[key], self.entries[key].outcome.winner
+        assert failed
+        verdicts = dict(entry.outcome.verdicts)
+        verdicts[failed.name] = replace(verdicts[failed.name], accepted=False, reason=fault)
+        right = {name for name, verdict in verdicts.items() if verdict.accepted}
+        # Another rewrite would bring other regions, which are not tuned.
+        others = [each for each in self._tasks[key].candidates if each.name in right and each.kind == "kernel"]
+        (outcome,) = self._tuner.tune([Task(entry.problem, others)])
+        if outcome.winner:
+            entry.outcome, entry.dropped = replace(outcome, verdicts={**verdicts, **outcome.verdicts}), ""
+        return outcome.winner is not None
 
     def _second_choices(self, site: Site) -> Sequence[Region]:
         outcome = self.entries[site.regions[0].problem.key].outcome

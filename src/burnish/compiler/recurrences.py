@@ -5,15 +5,14 @@ A recurrent layer becomes one op. A long Python loop cannot, so it ends the comp
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from burnish.compiler.dropin import Forward, plain_forward
 from burnish.core import torch_api
 from burnish.core.recurrent_ops import OPS
-from burnish.core.task import Model
 
 _LIFTED = {getattr(torch, cell): op for cell, op in OPS.items()}
 _PADDED_ARGUMENTS = 9
@@ -30,9 +29,9 @@ class UnrolledLoopError(Exception):
     """Its text says where the loop is and how large it had grown."""
 
 
-def compile_lifted(model: Model, backend: Callable[..., Any], watch: Callable[[Node], None] | None = None) -> Forward:
-    """`torch.compile` at static shapes, with each recurrent layer as one op. `watch` sees each node as it is traced."""
-    return torch_api.compile_with_hooks(plain_forward(model), backend, _lift, watch or (lambda node: None))
+def lifting(watch: Callable[[Node], None] = lambda node: None) -> AbstractContextManager[None]:
+    """A condition for compiling: each recurrent layer is one op. `watch` sees each node as it is traced."""
+    return torch_api.tracing_hooks(_lift, watch)
 
 
 def _lift(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any]]:

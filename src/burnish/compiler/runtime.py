@@ -8,70 +8,67 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from burnish.compiler.dropin import compile_forward, plain_forward
-from burnish.compiler.summary import Summary
-from burnish.compiler.variants import Variant
+from burnish.compiler.dropin import compile_forward, forward_of, plain_forward
+from burnish.compiler.identity import leaves_of, signature_of
+from burnish.compiler.recipe import Recipe
+from burnish.compiler.variants import Variant, compile_for_any_shapes
 from burnish.core import torch_api
-from burnish.judge.workload import Workload
+from burnish.core.errors import BurnishError
+from burnish.core.task import Model
 
 TUNED, OTHER_INPUTS, GRADIENTS = "tuned", "other inputs", "gradients"
 
 
 class Runtime:
-    def __init__(self, workload: Workload, variant: Variant, summary: Summary, may_compile: bool) -> None:
-        self.summary = summary
+    """`closure` holds the tensors that a function reads besides its inputs, or is None if they are not known.
+
+    `saved` is what a plan holds, which is more than `recipe` if some of it failed on this machine.
+    """
+
+    def __init__(
+        self, model: Model, recipe: Recipe, variant: Variant, closure: Sequence[torch.Tensor] | None, saved: Recipe
+    ) -> None:
+        self.recipe, self.variant, self.saved = recipe, variant, saved
         self.calls: Counter[str] = Counter()
-        self._variant = variant
-        self._signature = _signature(_leaves(*workload.call))
-        self._closure = [] if isinstance(workload.model, Module) else workload.state
-        self._plain = plain_forward(workload.model)
-        # A backend of its own, or a later dynamic compilation could shadow the tuned one in Dynamo's cache.
-        general = compile_forward(workload.model, torch_api.compile_graph, dynamic=None) if may_compile else None
-        self._general = general or self._plain
+        self._closure = closure
+        self._plain = plain_forward(model)
+        general, training = self._plain, self._plain
+        if recipe.summary.may_compile:
+            general = compile_for_any_shapes(model, recipe.plan)
+            training = compile_forward(model, torch_api.compile_graph, dynamic=None)
+        self._others = {OTHER_INPUTS: recipe.permissions.applied_to(general), GRADIENTS: training}
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger compilation, which should see the model itself
             return self._plain(model, *args, **kwargs)
-        leaves = _leaves(args, kwargs)
+        leaves = leaves_of(args, kwargs)
         grad_enabled = torch.is_grad_enabled()
         if grad_enabled and self._needs_gradients(model, leaves):
-            return self._untuned(GRADIENTS, model, args, kwargs)
-        if _signature(leaves) != self._signature:
-            return self._untuned(OTHER_INPUTS, model, args, kwargs)
-        self.calls[TUNED] += 1
-        if not grad_enabled:
-            return self._variant.forward(model, *args, **kwargs)
-        with torch.no_grad():  # changes nothing here, and spares a compilation
-            return self._variant.forward(model, *args, **kwargs)
-
-    def _needs_gradients(self, model: Any, leaves: Sequence[Any]) -> bool:
-        weights: Iterable[Any] = model.parameters() if isinstance(model, Module) else self._closure
-        return any(each.requires_grad for each in weights) or any(
-            getattr(leaf, "requires_grad", False) for leaf in leaves
-        )
-
-    def _untuned(self, why: str, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.calls[why] += 1
-        if why == GRADIENTS and self.calls[why] == 1 and self.summary.status == "improved":
+            how = GRADIENTS
+        else:
+            how = TUNED if signature_of(leaves) == self.recipe.signature else OTHER_INPUTS
+        self.calls[how] += 1
+        if how == GRADIENTS and self.calls[how] == 1 and self.recipe.summary.status == "improved":
             message = (
                 "This call needs gradients, so it runs without Burnish's kernels. For inference use torch.no_grad()."
             )
-            warnings.warn(message, stacklevel=6)
-        return self._general(model, *args, **kwargs)
+            warnings.warn(message, stacklevel=5)
+        forward = self.variant.forward if how == TUNED else self._others[how]
+        if how == GRADIENTS or not grad_enabled:
+            return forward(model, *args, **kwargs)
+        with torch.no_grad():  # changes nothing here, and spares a compilation
+            return forward(model, *args, **kwargs)
+
+    def _needs_gradients(self, model: Any, leaves: Sequence[Any]) -> bool:
+        weights: Iterable[Any] | None = model.parameters() if isinstance(model, Module) else self._closure
+        if weights is None or any(each.requires_grad for each in weights):
+            return True
+        return any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
 
-def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-    if not kwargs and all(isinstance(each, torch.Tensor) for each in args):
-        return args
-    return torch_api.tree_leaves((args, [kwargs[name] for name in sorted(kwargs)]))
-
-
-def _signature(leaves: Sequence[Any]) -> list[object]:
-    """What a static compilation is specialized on, as far as it commonly changes from call to call."""
-    return [
-        (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else _constant(leaf) for leaf in leaves
-    ]
-
-
-def _constant(leaf: object) -> object:
-    return leaf if isinstance(leaf, int | float | str) else type(leaf)
+def runtime_of(model: object, asker: str) -> Runtime:
+    runtime = forward_of(model)
+    if not isinstance(runtime, Runtime):
+        given = type(model).__name__
+        raise BurnishError(f"`{asker}` takes what `burnish.optimize` or `burnish.load` returned, not this {given}.")
+    return runtime

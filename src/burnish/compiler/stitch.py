@@ -21,12 +21,15 @@ from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 
 
-def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> None:
-    """With an empty plan, this leaves the graph in which rewrites are looked for."""
+def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> set[str]:
+    """Returns the keys of the regions found. With an empty plan, it leaves the graph in which rewrites are sought."""
+    found = set()
     for placed in rounds(graph, plan, tf32):
         for region, winner in placed:
+            found.add(region.problem.key)
             replace(region, winner)
     graph.lint()
+    return found
 
 
 def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, Candidate]]]:
@@ -48,7 +51,8 @@ def _disjoint_winners(regions: Sequence[Region], plan: Plan) -> list[tuple[Regio
     taken: set[Node] = set()
     placed = []
     for region in regions:
-        if (winner := plan.winners.get(region.problem.key)) and taken.isdisjoint(region.nodes):
+        is_there = plan.device in (None, value(region.outputs[0]).device)
+        if (winner := plan.winners.get(region.problem.key)) and is_there and taken.isdisjoint(region.nodes):
             taken.update(region.nodes)
             placed.append((region, winner))
     return placed

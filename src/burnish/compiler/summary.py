@@ -86,6 +86,11 @@ class Summary:
     software: str
     inputs: list[str]
     tf32: bool
+    may_compile: bool
+    """Whether calls unlike the example go to Inductor. Otherwise they run eagerly."""
+    precision: str
+    """That the result runs at."""
+    frozen: bool
     regions_tuned: int
     """Those that the store could not answer."""
     seconds: dict[str, float]

@@ -7,16 +7,20 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from burnish.compiler.dropin import compile_forward, dropin, plain_forward
+from burnish.compiler.dropin import Forward, compile_forward, dropin, plain_forward
+from burnish.compiler.identity import graph_key
 from burnish.compiler.kernel_ops import recording_calls
-from burnish.compiler.recurrences import compile_lifted
+from burnish.compiler.permissions import NONE, Permissions
+from burnish.compiler.recurrences import lifting
 from burnish.compiler.stitch import cache_key, stitch
 from burnish.core import torch_api
 from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
+from burnish.core.precision import Tf32
 from burnish.core.task import Model
+from burnish.core.tensors import is_static
 from burnish.judge.lease import Lease
 from burnish.judge.memory import PeakMemory
 from burnish.judge.settings import tf32_permissions
@@ -39,27 +43,30 @@ class Variant:
         cuda_graphs: bool = False,
         eager_random: bool = False,
         max_autotune: bool = False,
+        permissions: Permissions = NONE,
     ) -> None:
-        self.plan, self.cuda_graphs = plan, cuda_graphs
-        self._eager_random, self._max_autotune = eager_random, max_autotune
+        self.plan, self.cuda_graphs, self.max_autotune, self.permissions = plan, cuda_graphs, max_autotune, permissions
+        self.graph_keys: list[str] = []
+        """Of the graphs that it has compiled."""
+        self.notes: list[str] = []
+        """What has come to light in calls."""
+        self._eager_random = eager_random
         self._graphs: list[Callable[..., Any]] = []
         self.peak_bytes: int | None = None
         """The most GPU memory that a call takes beyond its inputs and the weights, with its CUDA graphs' own."""
         self._runs = 0
         self._lease: Lease | None = None
-        if plan is None:
-            self.forward = plain_forward(model)
-        elif plan.winners:
-            self.forward = compile_lifted(model, self._compile)
-        else:
-            self.forward = compile_forward(model, self._compile, dynamic=False)
+        forward = plain_forward(model)
+        if plan is not None:
+            conditions: list[Any] = [lifting] * bool(plan.winners) + [torch_api.freezing] * permissions.freeze
+            forward = torch_api.compile_within(forward, self._compile, *conditions)
+        self.forward = permissions.applied_to(forward)
 
     @property
     def name(self) -> str:
-        if self.plan is None:
-            return "eager"
-        compiler = "burnish" if self.plan.winners else "torch.compile"
-        return compiler + " max-autotune" * self._max_autotune + " + CUDA graphs" * self.cuda_graphs
+        runner = "eager" if self.plan is None else "burnish" if self.plan.winners else "torch.compile"
+        precision = f" {self.permissions.precision}" * self.permissions.is_lossy
+        return runner + precision + " max-autotune" * self.max_autotune + " + CUDA graphs" * self.cuda_graphs
 
     def warm_up(self, workload: Workload, lease: Lease) -> str | None:
         """Compile, and prove that a call runs as the name says. Returns why not, if not."""
@@ -102,12 +109,11 @@ class Variant:
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         assert self.plan is not None
-        on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
-        tf32 = tf32_permissions(torch.device("cuda" if on_gpu else "cpu"))
-        edit = partial(stitch, plan=self.plan, tf32=tf32) if self.plan.winners else None
-        key = cache_key(self.plan, tf32) if edit else None
+        tf32 = _tf32_for(inputs)
+        self.graph_keys.append(graph_key(module, tf32))
+        edit, key = self._edit(self.plan, tf32) if self.plan.winners else (None, None)
         index, owned = len(self._graphs), _owned_outputs(module) if self.cuda_graphs else None
-        modes = self.cuda_graphs, self._eager_random, self._max_autotune
+        modes = self.cuda_graphs, self._eager_random, self.max_autotune
         self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, *modes))
 
         def run(*args: Any) -> Any:
@@ -121,6 +127,31 @@ class Variant:
                 )
 
         return run
+
+    def _edit(self, plan: Plan, tf32: Tf32) -> tuple[Callable[[Graph], object], str | None]:
+        """For the graph at hand, with the key by which Inductor's caches know it."""
+        return partial(stitch, plan=plan, tf32=tf32), cache_key(plan, tf32)
+
+
+def compile_for_any_shapes(model: Model, plan: Plan | None) -> Forward:
+    """`torch.compile`, with the plan's winners wherever a graph of fixed shapes has their regions.
+
+    The backend is its own, or a later dynamic compilation could shadow a tuned one in Dynamo's cache.
+    """
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        if not (plan and plan.winners and all(map(is_static, fakes))):
+            return torch_api.compile_graph(module, inputs)
+        tf32 = _tf32_for(inputs)
+        return torch_api.compile_graph(module, inputs, partial(stitch, plan=plan, tf32=tf32), cache_key(plan, tf32))
+
+    return compile_forward(model, backend, dynamic=None)
+
+
+def _tf32_for(inputs: Sequence[Any]) -> Tf32:
+    on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    return tf32_permissions(torch.device("cuda" if on_gpu else "cpu"))
 
 
 def _owned_outputs(module: GraphModule) -> list[bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -82,6 +82,10 @@ class Verdict:
     ms: float | None = None
     speedup: Speedup | None = None
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Verdict":
+        return cls(**fields | {"speedup": fields["speedup"] and Speedup(**fields["speedup"])})
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -103,10 +107,12 @@ class Plan:
     """Winning candidates, by the key of the problem that each one solves."""
 
     winners: Mapping[str, Candidate] = field(default_factory=dict)
+    device: torch.device | None = None
+    """The one that they were judged on. An equal region on another device is not theirs."""
 
     @property
     def key(self) -> str:
-        return source.digest(sorted((problem, winner.key) for problem, winner in self.winners.items()))
+        return source.digest(sorted((problem, winner.key) for problem, winner in self.winners.items()), self.device)
 
     def without(self, *problems: str) -> "Plan":
-        return Plan({problem: winner for problem, winner in self.winners.items() if problem not in problems})
+        return Plan({key: winner for key, winner in self.winners.items() if key not in problems}, self.device)

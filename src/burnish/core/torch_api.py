@@ -4,7 +4,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
@@ -55,6 +55,13 @@ def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def scaled_product(
+    a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Of 8-bit matrices: `a` by rows and `b` by columns."""
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype)
+
+
 def import_compiler(has_gpu: bool) -> None:
     """The first op under an `Interceptor` imports Dynamo, which takes seconds. Forks inherit the result.
 
@@ -75,6 +82,19 @@ def count_flops(op: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> i
 
     formula = flop_registry.get(getattr(op, "_overloadpacket", None))
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def multiplies(op: Any) -> bool:
+    """Whether it is a product, convolution or attention."""
+    from torch.utils.flop_counter import flop_registry
+
+    return getattr(op, "_overloadpacket", None) in flop_registry
+
+
+def model_from_config(kind: Any, config: Any, dtype: torch.dtype) -> torch.nn.Module:
+    """A model of transformers, drawn in `dtype` from the start. Only its Auto classes offer that in public."""
+    model: torch.nn.Module = kind._from_config(config, dtype=dtype)
+    return model
 
 
 def fake_mode(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -157,20 +177,54 @@ def lower_only(
     return compiled  # type: ignore[no-any-return]
 
 
-def compile_with_hooks(
-    function: Callable[..., Any],
-    backend: Callable[..., Any],
-    substitute: Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, Sequence[Any]]],
-    watch: Callable[[Node], None],
+def compile_within(
+    function: Callable[..., Any], backend: Callable[..., Any], *conditions: Callable[[], AbstractContextManager[Any]]
 ) -> Callable[..., Any]:
-    """`torch.compile` at static shapes, with Dynamo entering recurrent modules.
+    """`torch.compile` at static shapes, with each condition in force while a frame of this function is compiled.
+
+    That is under Dynamo's lock, so other compilations and later calls see nothing of them.
+    """
+    from torch._dynamo import optimize
+
+    if not conditions:
+        return torch.compile(function, backend=backend, dynamic=False)
+    context: Any = optimize(backend, dynamic=False)
+    if not hasattr(context, "callback"):  # the environment has turned Dynamo off
+        return function
+    convert = context.callback._torchdynamo_orig_backend
+
+    @functools.wraps(convert)
+    def convert_within(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for condition in conditions:
+                stack.enter_context(condition())
+            return convert(*args, **kwargs)
+
+    vars(convert_within)["_clone_with_backend"] = convert._clone_with_backend  # for DistributedDataParallel
+    context.callback._torchdynamo_orig_backend = convert_within
+    compiled: Callable[..., Any] = context(function)
+    return compiled
+
+
+def freezing() -> AbstractContextManager[Any]:
+    """A condition: weights are constants, which Inductor folds and repacks."""
+    from torch._inductor import config
+
+    patch: AbstractContextManager[Any] = config.patch(freezing=True)
+    return patch
+
+
+@contextmanager
+def tracing_hooks(
+    substitute: Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, Sequence[Any]]], watch: Callable[[Node], None]
+) -> Iterator[None]:
+    """A condition: Dynamo enters recurrent modules, and shows what it records.
 
     `substitute` maps a call's target, arguments and keywords to the target and arguments to record. It comes before
     the call runs on fake tensors, where a recurrent layer would take every step. `watch` sees each new node, and what
-    it raises ends the tracing and reaches the caller. The hooks are in place only while a frame of this function is
-    being compiled, under Dynamo's lock, so other compilations and later calls see nothing of them.
+    it raises ends the tracing and reaches the caller.
     """
-    from torch._dynamo import config, optimize
+    from torch._dynamo import config
     from torch._dynamo.output_graph import SubgraphTracer
 
     create = SubgraphTracer.create_proxy
@@ -184,23 +238,11 @@ def compile_with_hooks(
             raise _Abandoned(error) from None
         return proxy
 
-    context: Any = optimize(backend, dynamic=False)
-    if not hasattr(context, "callback"):  # the environment has turned Dynamo off
-        return function
-    convert = context.callback._torchdynamo_orig_backend
-
-    @functools.wraps(convert)
-    def convert_hooked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with config.patch(allow_rnn=True), mock.patch.object(SubgraphTracer, "create_proxy", create_hooked):
-                return convert(*args, **kwargs)
-        except _Abandoned as abandoned:
-            raise abandoned.args[0] from None
-
-    vars(convert_hooked)["_clone_with_backend"] = convert._clone_with_backend  # for DistributedDataParallel
-    context.callback._torchdynamo_orig_backend = convert_hooked
-    compiled: Callable[..., Any] = context(function)
-    return compiled
+    try:
+        with config.patch(allow_rnn=True), mock.patch.object(SubgraphTracer, "create_proxy", create_hooked):
+            yield
+    except _Abandoned as abandoned:
+        raise abandoned.args[0] from None
 
 
 class _Abandoned(BaseException):

@@ -46,15 +46,18 @@ def compare(
     eager: Sequence[torch.Tensor],
     exact: Sequence[torch.Tensor] | None,
     strict: bool = True,
+    arithmetic: torch.dtype | None = None,
 ) -> Comparison:
     """Judge `results`. Strictly, every element counts; otherwise a few rows may differ.
 
-    With no `exact` run, only gross faults are found: a distance from eager beyond the trust limit.
+    With no `exact` run, only gross faults are found: a distance from eager beyond the trust limit. That is the limit
+    of `arithmetic`, the narrowest type that eager computed in, if the outputs are wider.
     """
     if len(results) != len(eager):
         return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
     references = [None] * len(eager) if exact is None else exact
-    each = [compare_one(one, near, true, strict) for one, near, true in zip(results, eager, references, strict=True)]
+    triples = zip(results, eager, references, strict=True)
+    each = [compare_one(*triple, strict, arithmetic=arithmetic) for triple in triples]
     faults = (f"output {index} {one.fault}" for index, one in enumerate(each) if one.fault)
     worst = max((one for one in each if one.conclusive), key=lambda one: one.error, default=Comparison())
     return Comparison(next(faults, None), worst.error, worst.eager_error, all(one.conclusive for one in each))
@@ -67,9 +70,14 @@ def compare_one(
     strict: bool = True,
     least: Callable[[torch.dtype], float] = floor,
     least_size: float = 0.0,
+    arithmetic: torch.dtype | None = None,
 ) -> Comparison:
     """Errors are taken relative to the exact values, or to `least_size` where those are smaller."""
-    least, exact = (trust_limit, eager) if exact is None else (least, exact)
+
+    def trusted(dtype: torch.dtype) -> float:
+        return max(trust_limit(dtype), trust_limit(arithmetic or dtype))
+
+    least, exact = (trusted, eager) if exact is None else (least, exact)
     if (result.shape, result.dtype, result.device) != (eager.shape, eager.dtype, eager.device):
         return Comparison(f"is {describe(result)}, where the reference gives {describe(eager)}")
     if exact.shape != eager.shape:  # a size that depends on the data came out otherwise in float64
@@ -86,7 +94,7 @@ def compare_one(
     if ours.misplaced:
         return Comparison(f"has {ours.misplaced} NaN or infinite values out of place", error, eager_error)
     spared = 0 if strict else int(FLIPPED_SHARE * len(ours.row_squares))
-    if theirs.norm(spared) > trust_limit(eager.dtype):
+    if theirs.norm(spared) > trusted(eager.dtype):
         return Comparison(None, error, eager_error, conclusive=False)
     measures = [("relative error", ours.norm(spared), max(MULTIPLE * theirs.norm(spared), least(eager.dtype)))]
     if strict:

@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 
 from burnish.core.errors import BurnishError, blame, summarize
 from burnish.core.task import Model
-from burnish.core.torch_api import Interceptor, tree_leaves, tree_map
+from burnish.core.torch_api import Interceptor, multiplies, tree_leaves, tree_map
 from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.inputs import perturbed, varied
 from burnish.judge.state import Attributes, Journal, RandomState, swapped
@@ -25,6 +25,7 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _DEEPEST_OUTPUT = 4  # objects within objects, as in a key-value cache
+_MOST_COPIED_BYTES = 2 << 30  # of weights at a time, so that a large model needs little memory beyond its own
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Workload:
         ]
         if any(torch.nn.parameter.is_lazy(tensor) for tensor in self._owned):
             raise BurnishError("The model has lazy parameters that are not made yet. Call it once, then optimize it.")
-        self.device = _device_of([*self._owned, *tree_leaves(self.call)])
+        self.device = device_of([*self._owned, *tree_leaves(self.call)])
         self._is_flat = all(isinstance(item, (torch.Tensor, *_SCALARS)) for item in (*args, *kwargs.values()))
         self._journal, self._attributes, self._random = Journal(), Attributes(self._modules), RandomState(self.device)
         self.is_random = False
@@ -90,21 +91,28 @@ class Workload:
         calls = {name: partial(self.run, model) for name, model in models.items()}
         return Timer(self.device).race(calls, seconds, reset=self.reset)
 
-    def check(self, models: Mapping[str, Model]) -> Checked:
-        """Compare each with float64: as given, on other inputs, and with other weights. Each keeps its first fault."""
+    def check_as_given(self, models: Mapping[str, Model], eager: Model | None = None) -> Checked:
+        return self._trial(models, self.call, eager)
+
+    def check(self, models: Mapping[str, Model], eager: Model | None = None, frozen: bool = False) -> Checked:
+        """Compare each with float64: as given, on other inputs, and with other weights. Each keeps its first fault.
+
+        `eager` sets the tolerance, if it is not the model itself. `frozen` ones need not follow the weights.
+        """
         generator = torch.Generator(self.device).manual_seed(0)
         weights = [tensor for tensor in self.state if isinstance(tensor, Parameter) and self._can_vary(tensor)]
 
         def other_input(leaf: Any) -> Any:
             return varied(leaf, generator) if self._can_vary(leaf) and not isinstance(leaf, Parameter) else leaf
 
-        given = self._trial(models, self.call)
+        given = self.check_as_given(models, eager)
         comparisons = dict(given.comparisons)
-        for name, changed in (("other inputs", []), ("other weights", weights)):
+        for changed in [[], *_groups([] if frozen else weights)]:
+            name = "other weights" if changed else "other inputs"
             call = self.call if changed else tree_map(other_input, self.call)
             # The model may refuse such values, which says nothing about those who stand for it.
             with suppress(BurnishError), swapped(changed, (perturbed(each, generator) for each in changed)):
-                for key, found in self._trial(models, call).comparisons.items():
+                for key, found in self._trial(models, call, eager).comparisons.items():
                     if found.fault and not comparisons[key].fault:
                         comparisons[key] = Comparison(f"with {name}, {found.fault}", found.error, found.eager_error)
         return Checked(comparisons, given.caveat)
@@ -113,8 +121,8 @@ class Workload:
         is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.device == self.device
         return is_dense and leaf.is_floating_point() and leaf.itemsize > 1
 
-    def _trial(self, models: Mapping[str, Model], call: _Call) -> Checked:
-        journal, record = Journal(), RecordDraws()
+    def _trial(self, models: Mapping[str, Model], call: _Call, yardstick: Model | None) -> Checked:
+        journal, record, narrowest = Journal(), RecordDraws(), _Narrowest()
         watched = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
 
         def observe(model: Model, call: _Call = call, modes: Sequence[Interceptor] = ()) -> list[torch.Tensor]:
@@ -133,14 +141,16 @@ class Workload:
         try:
             observe(self.model, modes=[journal])
             written |= {id(tensor) for tensor in watched if journal.was_written(tensor)}
-            eager = observe(self.model, modes=[record])
+            eager = observe(self.model if yardstick is None else yardstick, modes=[record, narrowest])
         except Exception as error:
             raise BurnishError(f"The model fails when it is called again: {blame(error)}.") from error
 
         exact, caveat = None, None
-        # Matrices hold most of the bytes, and most ops take them in their own dtype and widen them one at a time.
-        for spare_matrices in (True, False):
-            wide = [each for each in self.state if not (spare_matrices and each.dim() == 2 and id(each) not in written)]
+        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
+        for spared_ranks in ((2, 3), (2,), ()):
+            wide = [each for each in self.state if each.dim() not in spared_ranks or id(each) in written]
+            if caveat and sum(each.numel() for each in wide) * torch.float64.itemsize > _MOST_COPIED_BYTES:
+                break
             try:
                 with warnings.catch_warnings(action="ignore"), swapped(wide, (widen(each.data) for each in wide)):
                     wide_call = tree_map(lambda leaf: leaf if isinstance(leaf, Parameter) else _widened(leaf), call)
@@ -148,20 +158,43 @@ class Workload:
                 break
             except Exception as error:
                 caveat = f"it does not run in float64 ({summarize(error)})"
-        if exact is not None and (
-            len(exact) != len(eager) or not compare(eager, eager, exact, strict=False).conclusive
-        ):
+        judge = partial(compare, strict=False, arithmetic=narrowest.dtype)
+        if exact is not None and (len(exact) != len(eager) or not judge(eager, eager, exact).conclusive):
             caveat = "eager itself is far from float64 on these inputs"
 
         comparisons = {}
         for name, model in models.items():
             try:
                 results = observe(model)
-                comparisons[name] = compare(results, eager, None if caveat else exact, strict=False)
+                comparisons[name] = judge(results, eager, None if caveat else exact)
             except Exception as error:
                 comparisons[name] = Comparison(f"it raised {summarize(error)}")
         self.reset()
         return Checked(comparisons, caveat)
+
+
+class _Narrowest(Interceptor):
+    """The smallest floating-point type that a product or convolution took."""
+
+    dtype: torch.dtype = torch.float64
+
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if multiplies(op) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
+            self.dtype = min(self.dtype, args[0].dtype, key=lambda dtype: dtype.itemsize)
+        return op(*args, **kwargs)
+
+
+def _groups(weights: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """All of them in turn, as many at a time as may be copied."""
+    group, size = list[torch.Tensor](), 0
+    for weight in weights:
+        if group and size + weight.nbytes > _MOST_COPIED_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(weight)
+        size += weight.nbytes
+    if group:
+        yield group
 
 
 @contextmanager
@@ -200,7 +233,7 @@ def _tensors_in(output: Any, depth: int = 0) -> list[torch.Tensor]:
     return tensors
 
 
-def _device_of(leaves: Sequence[Any]) -> torch.device:
+def device_of(leaves: Sequence[Any]) -> torch.device:
     devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} - {torch.device("cpu")}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         names = ", ".join(sorted(map(str, devices)))

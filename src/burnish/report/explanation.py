@@ -3,7 +3,7 @@
 import html
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rich import box
@@ -11,10 +11,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from burnish.compiler.dropin import forward_of
-from burnish.compiler.runtime import Runtime
+from burnish.compiler.runtime import runtime_of
 from burnish.compiler.summary import RegionSummary, Summary
-from burnish.core.errors import BurnishError
 
 _TEXT_WIDTH = 116
 
@@ -42,16 +40,15 @@ class Explanation:
 
 def explain(model: object) -> Explanation:
     """What `optimize` did to `model`, measured, and kept or rejected."""
-    runtime = forward_of(model)
-    if not isinstance(runtime, Runtime):
-        raise BurnishError(f"`explain` takes what `burnish.optimize` returned, not this {type(model).__name__}.")
-    return Explanation(runtime.summary, dict(runtime.calls))
+    runtime = runtime_of(model, "explain")
+    summary = runtime.recipe.summary
+    return Explanation(replace(summary, notes=[*summary.notes, *runtime.variant.notes]), dict(runtime.calls))
 
 
 def _sections(summary: Summary, calls: Mapping[str, int]) -> Iterator[RenderableType]:
     yield Text(summary.headline, "bold green" if summary.status == "improved" else "bold")
-    setting = "TF32 allowed" if summary.tf32 else ""
-    yield Text("; ".join(filter(None, [summary.card, summary.software, setting, ", ".join(summary.inputs)])), "dim")
+    settings = ["TF32 allowed" * summary.tf32, "frozen weights" * summary.frozen]
+    yield Text("; ".join(filter(None, [summary.card, summary.software, *settings, ", ".join(summary.inputs)])), "dim")
 
     sides = _table("Whole model", "ms", "peak MB", "error", "eager's", "")
     for side in summary.sides:

@@ -63,7 +63,7 @@ class Tuner:
     """The budget runs only inside `tune`, and not while another process has the device."""
 
     def __init__(self, lease: Lease, budget_s: float) -> None:
-        self.card = Card.of(lease.device)
+        self.device, self.card = lease.device, Card.of(lease.device)
         self.spent_s = 0.0
         self.tuned = 0
         """Problems that the store could not answer."""

@@ -10,7 +10,7 @@ from typing import Any
 from burnish.core.device import Ceilings
 from burnish.core.errors import BurnishError
 from burnish.core.home import home
-from burnish.core.nouns import Candidate, Outcome, Speedup, Verdict
+from burnish.core.nouns import Candidate, Outcome, Verdict
 
 VERSION = 1
 """Kept in SQLite's `user_version`. A change of the tables or of the JSON in them needs a new one, and a migration."""
@@ -52,10 +52,7 @@ class Store:
         query = "SELECT json FROM outcomes WHERE machine = ? AND problem = ? AND candidates = ?"
         if (fields := self._read(query, problem, candidates)) is None:
             return None
-        verdicts = {
-            name: Verdict(**verdict | {"speedup": verdict["speedup"] and Speedup(**verdict["speedup"])})
-            for name, verdict in fields["verdicts"].items()
-        }
+        verdicts = {name: Verdict.from_json(verdict) for name, verdict in fields["verdicts"].items()}
         return Outcome(**fields | {"winner": fields["winner"] and Candidate(**fields["winner"]), "verdicts": verdicts})
 
     def save_outcome(self, problem: str, candidates: str, outcome: Outcome) -> None:

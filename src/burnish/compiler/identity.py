@@ -1,0 +1,67 @@
+"""How a call, a model and a graph are recognized again, in this process or another. None of it holds a weight."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.nn import Module
+
+from burnish.core import source, torch_api
+from burnish.core.precision import Tf32
+from burnish.core.task import Model
+from burnish.core.tensors import dtype_name
+
+Signature = list[Any]
+"""What a static compilation is specialized on, as far as it commonly changes from call to call. JSON can hold it."""
+
+_DEEPEST_OBJECT = 4  # objects within objects, as in a key-value cache
+
+
+def leaves_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+    if not kwargs and all(isinstance(each, torch.Tensor) for each in args):
+        return args
+    return list(_leaves((args, [[name, kwargs[name]] for name in sorted(kwargs)]), 0))
+
+
+def _leaves(tree: Any, depth: int) -> Iterator[Any]:
+    for leaf in torch_api.tree_leaves(tree):
+        yield leaf
+        if not isinstance(leaf, torch.Tensor) and not callable(leaf) and depth < _DEEPEST_OBJECT:
+            inside = _leaves(list(getattr(leaf, "__dict__", {}).values()), depth + 1)
+            yield from (each for each in inside if isinstance(each, torch.Tensor))
+
+
+def signature_of(leaves: Sequence[Any]) -> Signature:
+    return list(map(_kind, leaves))
+
+
+def _kind(leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return ["cuda" if leaf.is_cuda else "cpu", dtype_name(leaf.dtype), *leaf.shape]
+    return repr(leaf) if isinstance(leaf, int | float | str | None) else type(leaf).__name__
+
+
+def outline_of(model: Model) -> dict[str, str]:
+    """The kind of each module and the layout of each weight, by name. The model itself has the empty name."""
+    owner = getattr(model, "__self__", model)
+    outline = {"": getattr(model, "__name__", type(model).__name__)}
+    if isinstance(owner, Module):
+        outline |= {name: type(module).__name__ for name, module in owner.named_modules() if name}
+        weights = owner.named_parameters(remove_duplicate=False)
+        outline |= {name: f"{dtype_name(weight.dtype)}{list(weight.shape)}" for name, weight in weights}
+    return outline
+
+
+def graph_key(module: GraphModule, tf32: Tf32) -> str:
+    """Of a graph from Dynamo, with the settings that decide its regions. The names of variables do not enter it."""
+    steps = [
+        (getattr(node.target, "__name__", node.target) if node.op.startswith("call") else node.op, _layout(node))
+        for node in module.graph.nodes
+    ]
+    return source.digest(steps, tf32.value)
+
+
+def _layout(node: torch.fx.Node) -> str:
+    fake = node.meta.get("example_value")
+    return f"{fake.dtype} {fake.shape} {fake.device.type}" if isinstance(fake, torch.Tensor) else ""

@@ -1,0 +1,109 @@
+"""`burnish.load`."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar, cast
+
+import torch
+from torch.fx import Graph
+
+from burnish.compiler.dropin import dropin, unwrap
+from burnish.compiler.identity import outline_of
+from burnish.compiler.kernel_ops import kernel_op
+from burnish.compiler.optimize import check_model
+from burnish.compiler.plans import folder, manifest
+from burnish.compiler.plans.elsewhere import verified_for
+from burnish.compiler.plans.saving import as_path
+from burnish.compiler.recipe import Machine, Recipe
+from burnish.compiler.runtime import Runtime
+from burnish.compiler.stitch import stitch
+from burnish.compiler.variants import Variant
+from burnish.core.errors import BurnishError, summarize
+from burnish.core.nouns import Plan
+from burnish.core.precision import Tf32
+from burnish.core.task import Model
+from burnish.judge.workload import device_of
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+def load(path: str | os.PathLike[str], model: AnyModel) -> AnyModel:
+    """Return a drop-in for `model` that runs as the plan in the folder `path` says. It searches nothing.
+
+    A plan is code: load only one that you trust. `model` is the one that was optimized, with any weights, on the
+    device where it is to run. On another card or version of PyTorch each region is verified again, and a warning says
+    which were kept.
+
+    Raises:
+        BurnishError: The plan is damaged, is from a later Burnish, or is for another model.
+    """
+    path = as_path(path)
+    check_model(model)
+    plain, saved = unwrap(model), _read(path)
+    _check_fit(path, saved.outline, outline_of(plain))
+    device = _device_for(plain, saved.machine)
+    recipe = replace(saved, plan=saved.plan and replace(saved.plan, device=device))
+    if Machine.of(device) != saved.machine:
+        recipe = verified_for(recipe, device)
+        warnings.warn(recipe.summary.notes[-1], stacklevel=2)
+    for key, winner in (recipe.plan.winners if recipe.plan else {}).items():
+        if winner.kind == "kernel":  # code from Inductor's cache calls these ops without any stitching
+            kernel_op(recipe.problems[key], winner)
+    closure: list[torch.Tensor] | None = [] if isinstance(plain, torch.nn.Module) else None
+    return cast(AnyModel, dropin(plain, Runtime(plain, recipe, _Loaded(plain, recipe), closure, saved)))
+
+
+class _Loaded(Variant):
+    """It says so if the model's graphs are not those that were confirmed. Any region found in them is still right."""
+
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        modes = {"cuda_graphs": recipe.cuda_graphs, "max_autotune": recipe.max_autotune}
+        super().__init__(model, recipe.plan, permissions=recipe.permissions, **modes)
+        self._confirmed = recipe.graphs
+
+    def _edit(self, plan: Plan, tf32: Tf32) -> tuple[Callable[[Graph], object], str | None]:
+        if self.graph_keys[-1] in self._confirmed:
+            return super()._edit(plan, tf32)
+
+        def edit(graph: Graph) -> None:
+            found = stitch(graph, plan, tf32)
+            self.notes.append(
+                f"A graph of this model is not one that the plan was confirmed on, and has {len(found)} of its "
+                f"{len(plan.winners)} regions. The code, its mode or a setting differs. The rest runs as torch.compile."
+            )
+            warnings.warn(self.notes[-1], stacklevel=1)
+
+        return edit, None  # without a key, so that no cache skips the count
+
+
+def _read(path: Path) -> Recipe:
+    fields, files = folder.read(path)
+    try:
+        return manifest.decode(fields, files, path)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise folder.damaged(path, f"its manifest makes no sense ({summarize(error)})") from None
+
+
+def _check_fit(path: Path, wanted: Mapping[str, str], given: Mapping[str, str]) -> None:
+    if differing := [name for name in {**wanted, **given} if wanted.get(name) != given.get(name)]:
+        name = differing[0]
+        here, there = (outline.get(name, "missing") for outline in (given, wanted))
+        more = f", and {len(differing) - 1} more parts differ" * (len(differing) > 1)
+        raise BurnishError(
+            f"The plan {path} is for another model: {name or 'the model'} is {here} here and {there} in the plan{more}."
+            " Pass the model that was optimized, in the same dtype, or optimize this one."
+        )
+
+
+def _device_for(model: Model, saved: Machine) -> torch.device:
+    """That of the weights. Without any, the plan's kind if there is one."""
+    owner = getattr(model, "__self__", model)
+    tensors: Sequence[torch.Tensor] = (
+        [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else []
+    )
+    if tensors or saved.device_type != "cuda" or not torch.cuda.is_available():
+        return device_of(tensors)
+    return torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,47 @@
+"""All that an optimization decided. With the model, that is enough to make the result again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from burnish.compiler.identity import Signature
+from burnish.compiler.permissions import Permissions
+from burnish.compiler.summary import Summary
+from burnish.core.device import Card
+from burnish.core.nouns import Plan, Problem
+from burnish.search.tuner import software_versions
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a verdict holds for."""
+
+    device_type: str
+    card: str
+    software: str
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        return cls(device.type, Card.of(device).name, software_versions())
+
+    def __str__(self) -> str:
+        return f"{self.card} with {self.software}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    plan: Plan | None
+    """None if eager was the fastest."""
+    problems: Mapping[str, Problem]
+    """Those of the plan's winners, by key."""
+    cuda_graphs: bool
+    max_autotune: bool
+    permissions: Permissions
+    signature: Signature
+    outline: Mapping[str, str]
+    graphs: tuple[str, ...]
+    """The keys of those that were confirmed."""
+    machine: Machine
+    summary: Summary
