@@ -1,1 +1,1 @@
-"""The matmul template: one or two matrix products with any pointwise epilogue."""
+"""The matmul template: one or two matrix products with any pointwise epilogue, which may end in reductions."""

@@ -48,7 +48,7 @@ def estimate_us(matmul: Matmul, tiling: Tiling, card: Card) -> float:
         total_us += presplit * (4 + 2 * matmul.planes) / DRAM_BYTES_PER_US + KERNEL_US * (2 if tiling.stream else 3)
     if tiling.splits > 1:
         total_us += KERNEL_US + jobs * sums / PARTIALS_PER_US
-    return total_us
+    return total_us + KERNEL_US * tiling.joins(matmul)
 
 
 def _step_us(matmul: Matmul, tiling: Tiling, sharing: int) -> float:

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from burnish.codegen.matmul import match
 from burnish.codegen.matmul.estimate import estimate_us
-from burnish.codegen.matmul.match import find
+from burnish.codegen.matmul.reducing import with_reductions
 from burnish.codegen.matmul.render import render
-from burnish.codegen.matmul.space import tilings
+from burnish.codegen.matmul.space import is_skinny, tilings
 from burnish.codegen.matmul.spec import describe
 from burnish.codegen.matmul.tiling import Tiling
-from burnish.codegen.template import Template
+from burnish.codegen.reduce import propose as reduction
+from burnish.codegen.template import Choices, Template
 from burnish.core.device import Card
+from burnish.core.graphs import Product
 from burnish.core.nouns import Candidate
 from burnish.core.precision import Tf32
 
@@ -21,8 +24,36 @@ _REACH = 1.25  # beyond this factor of the best estimate, no tiling has been see
 _MOST_OF_A_FAMILY = 3  # the estimate ranks well within a family of kernels and less well between families
 
 
+def find(graph: Graph, taken: set[Node]) -> list[Choices]:
+    """The places of `match.find`. Where a product's result is only reduced, the region with the reductions goes first.
+
+    That takes nodes from the reduction template, so its regions there join the later choices. If the first choice has
+    no winner, all that would have been tried without it is tried.
+    """
+    places = match.find(graph, taken)
+    without = set(taken)
+    firsts = [_claim_reductions(choices[0], taken) for choices in places]
+    displaced = [nodes for choices in reduction.find(graph, without) for nodes in choices] if any(firsts) else []
+    return [
+        [first, *choices, *(nodes for nodes in displaced if not set(first).isdisjoint(nodes))] if first else choices
+        for first, choices in zip(firsts, places, strict=True)
+    ]
+
+
+def _claim_reductions(plain: Sequence[Node], taken: set[Node]) -> list[Node] | None:
+    products = [product for product in map(Product.of, plain) if product]
+    _, m, n, k = products[0].sizes
+    if is_skinny(m, n) and m < k:  # the result is smaller than the weights, and reducing would rule out the swap
+        return None
+    nodes = with_reductions(products, taken.difference(plain))
+    taken.update(nodes or ())
+    return nodes
+
+
 def candidates(nodes: Sequence[Node], tf32: Tf32, card: Card) -> list[Candidate]:
-    """The few tilings that are worth compiling for a matmul region, best guess first."""
+    """The few tilings that are worth compiling for a region that `find` gave, best guess first."""
+    if not any(map(Product.of, nodes)):
+        return reduction.candidates(nodes, tf32, card)
     matmul = describe(nodes, Tf32.PRODUCTS in tf32)
     families: Counter[object] = Counter()
     chosen: list[Tiling] = []

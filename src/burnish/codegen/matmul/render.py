@@ -1,10 +1,12 @@
 """Fills the matmul templates. The result is a module that needs only torch and triton."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from burnish.codegen.matmul.epilogue import Reduced, Side
 from burnish.codegen.matmul.spec import Matmul, Matrix
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.rendering import environment
@@ -15,6 +17,8 @@ PLANE_PITCH = 64  # fp16 elements: a plane's rows start on 128-byte cache lines
 SPLIT_BLOCK = 8192  # float32 elements that one program of the splitting pass holds in registers
 SUM_BLOCK = 512  # sums that one program finishes after split-K: few, so that a small result still fills the card
 SCAN_ROWS = 128  # whose marks one program of the repair reads: many, since nearly always it finds none and ends
+JOIN_BLOCK = 1024  # folds that one program of the join loads at once: 8 a thread
+SECTOR_FLOATS = 8  # the least that memory delivers, and so the fewest rows for a program of the join
 
 _TEMPLATES = environment("burnish.codegen.matmul")
 
@@ -52,13 +56,12 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
     lefts = [_feed(f"a{index}", each, tiling.block_m, matmul, tiling.stream) for index, each in enumerate(matmul.lefts)]
     rights = [_feed(f"b{index}", each, tiling.block_n, matmul, False) for index, each in enumerate(matmul.rights)]
     segment = tiling.steps(matmul) * tiling.block_k
-    partials = tiling.splits * matmul.batch * matmul.m * matmul.n
-    spans = [spec.span for spec in (*matmul.inputs, *(side.spec for side in matmul.stores))]
-    planes = [plane.batches * plane.strides[0] for feed in lefts + rights for plane in feed.planes.values()]
     # A strip is staged in shared memory for the copy engine, in two buffers if there is room, else stored directly.
-    store_buffers = min(2, tiling.spare_bytes(matmul, card.shared_bytes) // tiling.store_bytes(matmul))
+    spare_bytes = tiling.spare_bytes(matmul, card.shared_bytes)
+    store_buffers = 0 if matmul.reduced else min(2, spare_bytes // tiling.store_bytes(matmul))
     staged = matmul.stored_matrices if store_buffers > 0 and tiling.splits == 1 else None
     sum_cols = min(next_power_of_2(matmul.n), 32 if tiling.swap else 128)  # swapped, the outputs run along rows
+    sum_cols = tiling.block_n if matmul.reduced else sum_cols  # a fold stands for one tile, whichever kernel makes it
     context: dict[str, Any] = {
         "mm": matmul,
         "tiling": tiling,
@@ -69,16 +72,46 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
         "pairs": [(left, right) for left in lefts for right in rights],
         "guarded": matmul.dtype is torch.float32,
         "segment": segment,
-        "wide": max(partials, *spans, *planes) >= 2**31,
+        "wide": _longest_span(matmul, tiling, lefts + rights) >= 2**31,
         "staged": staged or [],
         "store_buffers": store_buffers,
-        "load_args": [f"{tensor}_ptr" for tensor in dict.fromkeys(side.tensor for side in matmul.loads)],
-        "store_args": [f"{side.tensor}_ptr" for side in matmul.stores],
+        "load_args": _pointers(matmul.loads),
+        "store_args": _pointers(matmul.stores),
         "sum_rows": min(next_power_of_2(matmul.m), SUM_BLOCK // sum_cols),
         "sum_cols": sum_cols,
         "scan_rows": SCAN_ROWS,
     }
+    if matmul.reduced:
+        context |= _reducing(matmul, matmul.reduced, tiling)
     return _TEMPLATES.get_template("module.py.j2").render(context)
+
+
+def _reducing(matmul: Matmul, reduced: Reduced, tiling: Tiling) -> dict[str, Any]:
+    """A tile leaves its folds for the joining kernel, or stores the results itself if it spans N."""
+    row_args = _pointers(reduced.loads + matmul.stores)
+    missing = [name for name in row_args if name not in _pointers(matmul.loads)]
+    join_tiles = min(next_power_of_2(cdiv(matmul.n, tiling.block_n)), JOIN_BLOCK // SECTOR_FLOATS)
+    return {
+        "row_args": row_args,
+        "store_args": ["folds_ptr"] if tiling.joins(matmul) else missing,
+        "join_rows": min(next_power_of_2(matmul.m), JOIN_BLOCK // join_tiles),
+        "join_tiles": join_tiles,
+    }
+
+
+def _pointers(sides: Sequence[Side]) -> list[str]:
+    return [f"{tensor}_ptr" for tensor in dict.fromkeys(side.tensor for side in sides)]
+
+
+def _longest_span(matmul: Matmul, tiling: Tiling, feeds: Sequence[Feed]) -> int:
+    """The elements of the largest tensor that a kernel addresses."""
+    spans = [spec.span for spec in (*matmul.inputs, *(side.spec for side in matmul.stores))]
+    spans += [plane.batches * plane.strides[0] for feed in feeds for plane in feed.planes.values()]
+    if matmul.reduced:
+        spans.append(len(matmul.reduced.folds) * matmul.batch * cdiv(matmul.n, tiling.block_n) * matmul.m)
+    if tiling.splits > 1 or not matmul.reduced:
+        spans.append(tiling.splits * matmul.batch * matmul.m * matmul.n)
+    return max(spans)
 
 
 def _feed(name: str, operand: Matrix, block: int, matmul: Matmul, stream: bool) -> Feed:

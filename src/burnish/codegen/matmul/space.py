@@ -28,10 +28,15 @@ def tilings(matmul: Matmul, card: Card) -> list[Tiling]:
     return sorted(found, key=lambda tiling: estimate_us(tiling.oriented(matmul), tiling, card))
 
 
+def is_skinny(m: int, n: int) -> bool:
+    """Whether the transposed product is worth trying."""
+    return m <= SKINNY < n
+
+
 def _shapes(matmul: Matmul, card: Card) -> Iterator[Tiling]:
     """Tile sizes in each orientation and form. Stages and splits are still to be chosen."""
     split = matmul.dtype is torch.float32
-    for swap in (False, True) if matmul.m <= SKINNY < matmul.n else (False,):
+    for swap in (False, True) if is_skinny(matmul.m, matmul.n) and not matmul.reduced else (False,):
         oriented = matmul.transposed() if swap else matmul
         for stream in (False, True) if split and oriented.n <= SKINNY else (False,):
             loaded_as_given = oriented.lefts if stream else () if split else oriented.lefts + oriented.rights

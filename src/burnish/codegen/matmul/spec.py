@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from burnish.codegen import pointwise
-from burnish.codegen.matmul.frame import Access
-from burnish.core.graphs import Product, inputs_of, outputs_of, shape, value
+from burnish.codegen.matmul.epilogue import Epilogue, Reduced, Side
+from burnish.core.graphs import Product, inputs_of, value
 from burnish.core.tensors import ALIGNMENT_BYTES, TensorSpec
 
 
@@ -41,17 +40,6 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Side:
-    """A tensor that the epilogue loads or stores."""
-
-    tensor: str
-    variable: str
-    """The epilogue's name for its tile."""
-    spec: TensorSpec
-    access: Access
-
-
-@dataclass(frozen=True)
 class Matmul:
     """`lefts[i] @ rights[j].T` for every i and j, of which there are one or two pairs, and what follows from them."""
 
@@ -63,10 +51,12 @@ class Matmul:
     rights: tuple[Matrix, ...]
     loads: tuple[Side, ...]
     lines: tuple[str, ...]
-    """Assignments that lead from `product0`, `product1` and the loads to the stores."""
+    """Assignments that lead from `product0`, `product1` and the loads to the stores, or to what is reduced."""
     stores: tuple[Side, ...]
     inputs: tuple[TensorSpec, ...]
     tf32: bool
+    reduced: Reduced | None
+    """If the epilogue reduces along N. The stores then have one element for each row."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,6 +83,7 @@ class Matmul:
 
     def transposed(self) -> "Matmul":
         """The same work with rows and columns exchanged."""
+        assert not self.reduced, "reductions run along the kernel's N"
         loads, stores = (
             tuple(replace(side, access=side.access.transposed()) for side in sides)
             for sides in (self.loads, self.stores)
@@ -101,47 +92,19 @@ class Matmul:
 
 
 def describe(nodes: Sequence[Node], tf32: bool) -> Matmul:
-    """The spec of a region that `match.with_epilogue` found."""
+    """The spec of a region that `match.with_epilogue` or `reducing.with_reductions` found."""
     products = [product for product in map(Product.of, nodes) if product]
     batch, m, n, k = products[0].sizes
-    frame, dtype = (batch, m, n), value(products[0].node).dtype
+    dtype = value(products[0].node).dtype
     inputs = {node: f"in{index}" for index, node in enumerate(inputs_of(nodes))}
-    names: dict[Node, str] = {}
-    loads: dict[tuple[Node, Access], Side] = {}
-    lines: list[str] = []
-
-    def load(source: Node, user: Node) -> str:
-        access = Access.of(value(source), shape(user), frame)
-        side = Side(inputs[source], f"x{len(loads)}", TensorSpec.of(value(source)), access)
-        return loads.setdefault((source, access), side).variable
-
-    for node in nodes:
-        if product := next((product for product in products if product.node is node), None):
-            expression = _times(product.alpha, f"product{products.index(product)}")
-            if product.bias is not None:
-                expression += " + " + _times(product.beta, load(product.bias, node))
-        else:
-            operands = {source: names.get(source) or load(source, node) for source in node.all_input_nodes}
-            expression = pointwise.translate(node, operands, dtype)
-        if expression.isidentifier():
-            names[node] = expression
-        else:
-            names[node] = f"v{len(lines)}"
-            lines.append(f"{names[node]} = {expression}")
+    epilogue = Epilogue(nodes, products, inputs)
 
     def operand(node: Node, tensor: torch.Tensor) -> Matrix:
         sizes, strides = (1, *tensor.shape)[-3:], (0, *tensor.stride())[-3:]
         return Matrix(inputs[node], sizes, strides, dtype, aligned=not TensorSpec.of(tensor).misalignment)
 
-    stores = tuple(
-        Side(f"out{index}", names[node], TensorSpec.of(value(node)), Access.of(value(node), shape(node), frame))
-        for index, node in enumerate(outputs_of(nodes))
-    )
     lefts = (operand(products[0].left, value(products[0].left)),)
     rights = tuple(operand(product.right, value(product.right).mT) for product in products)
     specs = tuple(TensorSpec.of(value(node)) for node in inputs)
-    return Matmul(batch, m, n, k, lefts, rights, tuple(loads.values()), tuple(lines), stores, specs, tf32)
-
-
-def _times(factor: float, variable: str) -> str:
-    return variable if factor == 1 else f"{pointwise.literal(factor)} * {variable}"
+    loads, lines = tuple(epilogue.tiles.loads.values()), tuple(epilogue.tiles.lines)
+    return Matmul(batch, m, n, k, lefts, rights, loads, lines, epilogue.stores, specs, tf32, epilogue.reduced)

@@ -45,6 +45,10 @@ class Tiling:
     def tiles(self, matmul: Matmul) -> int:
         return matmul.batch * cdiv(matmul.m, self.block_m) * cdiv(matmul.n, self.block_n)
 
+    def joins(self, matmul: Matmul) -> bool:
+        """Whether rows are reduced across tiles, which takes one more kernel."""
+        return matmul.reduced is not None and matmul.n > self.block_n
+
     def steps(self, matmul: Matmul) -> int:
         """Turns of one program's K loop."""
         return cdiv(cdiv(matmul.k, self.block_k), self.splits)
@@ -58,11 +62,18 @@ class Tiling:
         return self.block_k * row_bytes
 
     def store_cols(self, matmul: Matmul) -> int:
-        """The persistent kernel runs its epilogue in strips this wide, so that little is live besides the sums."""
+        """The persistent kernel runs its epilogue in strips this wide, so that little is live besides the sums.
+
+        One that reduces takes the tile whole, as the repair does, so that both leave one fold for it.
+        """
+        if matmul.reduced:
+            return self.block_n
         return min(self.block_n, SWIZZLE_BYTES // max(2, *(side.spec.dtype.itemsize for side in matmul.stores)))
 
     def store_bytes(self, matmul: Matmul) -> int:
         """One strip of every output."""
+        if matmul.reduced:
+            return 0
         return self.block_m * self.store_cols(matmul) * sum(side.spec.dtype.itemsize for side in matmul.stores)
 
     def spare_bytes(self, matmul: Matmul, shared_bytes: int) -> int:
