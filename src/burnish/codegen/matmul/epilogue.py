@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from burnish.codegen import pointwise
 from burnish.codegen.matmul.frame import Access
 from burnish.codegen.matmul.reducing import is_fold, shifted_exp
-from burnish.codegen.reduce.ops import Reducer
+from burnish.codegen.reduce.ops import Reducer, constant
 from burnish.core.graphs import Product, arguments, outputs_of, shape, value
 from burnish.core.tensors import TensorSpec
 
@@ -60,6 +61,8 @@ class Stage:
         """The variable with an operand of `user`, which is loaded if it comes from outside."""
         if source in self.names:
             return self.names[source]
+        if source not in self._inputs:
+            return self.names.setdefault(source, self.let(_scalar(source)))
         access = Access.of(value(source), shape(user), frame or self.frame)
         side = Side(self._inputs[source], f"x{len(self.loads)}", TensorSpec.of(value(source)), access)
         return self.loads.setdefault((source, access), side).variable
@@ -83,20 +86,25 @@ class Epilogue:
         self.tiles, self._rows = Stage((batch, m, n), inputs), Stage((batch, m, 1), inputs)
         self._dtype = value(products[0].node).dtype
         self._folds: dict[tuple[str, str, str], Fold] = {}
-        self._late: set[Node] = set()
+        self._waiting: set[Node] = set()
+        """The rows and the late tiles."""
         self._picked: dict[tuple[Node, str], str] = {}
         positions = {product.node: index for index, product in enumerate(products)}
         for node in nodes:
+            if constant(node) is not None:
+                continue  # each stage writes it when it is first read
             if node in positions:
                 self._multiply(products[positions[node]], f"product{positions[node]}")
             elif is_fold(node):
                 self._reduce(node)
-            elif not any(source in self._late or source in self._rows.names for source in node.all_input_nodes):
+                self._waiting.add(node)
+            elif self._waiting.isdisjoint(node.all_input_nodes):
                 self._translate(node, self.tiles)
             elif value(node).numel() == batch * m:
                 self._translate(node, self._rows)
+                self._waiting.add(node)
             else:
-                self._late.add(node)
+                self._waiting.add(node)
         last = self._rows if self._folds else self.tiles
         self.stores = tuple(last.store(f"out{index}", node) for index, node in enumerate(outputs_of(nodes)))
 
@@ -120,7 +128,7 @@ class Epilogue:
         if (reducer := Reducer.of(node)) is None:
             self._rows.names[node] = self._gather(node)
         elif statistic := reducer.results.get(node):
-            if reducer.source in self._late:
+            if reducer.source in self._waiting:
                 total = self._sum_exp(reducer.source)
             else:
                 total = self._fold("sum" if statistic == "mean" else statistic, self.tiles.names[reducer.source])
@@ -150,12 +158,19 @@ class Epilogue:
         """An operand of `user` in one column. A late tile is computed there alone, from picks of its operands."""
         if node in self._rows.names:
             return self._rows.names[node]
-        if node not in self._late:
+        if node not in self._waiting:
             return self._fold("pick", self.tiles.read(node, user), column)
         if (node, column) not in self._picked:
             operands = {source: self._pick(source, node, column) for source in node.all_input_nodes}
             self._picked[node, column] = self._rows.let(pointwise.translate(node, operands, self._dtype))
         return self._picked[node, column]
+
+
+def _scalar(node: Node) -> str:
+    number, dtype = constant(node), value(node).dtype
+    assert number is not None, f"{node} is read before it is computed"
+    held_as = pointwise.TRITON_DTYPES[torch.float32 if dtype.is_floating_point else dtype]
+    return f"tl.cast({pointwise.literal(number, dtype)}, {held_as})"
 
 
 def _times(factor: float, variable: str) -> str:

@@ -14,9 +14,19 @@ from torch.fx import Node
 from burnish.codegen.matmul.frame import group_dims
 from burnish.codegen.pointwise import is_pointwise
 from burnish.codegen.reduce.frame import Frame
-from burnish.codegen.reduce.ops import Reducer, operand_layouts
+from burnish.codegen.reduce.ops import Reducer, constant, operand_layouts
 from burnish.codegen.surround import fuses_into_readers
-from burnish.core.graphs import Product, arguments, has_static_tensors, is_convex, is_reshape, outputs_of, shape, value
+from burnish.core.graphs import (
+    Product,
+    arguments,
+    has_static_tensors,
+    inputs_of,
+    is_convex,
+    is_reshape,
+    outputs_of,
+    shape,
+    value,
+)
 
 aten = torch.ops.aten
 
@@ -36,7 +46,12 @@ def with_reductions(products: Sequence[Product], taken: Container[Node] = ()) ->
             frontier.update(node.users)
     nodes = _trimmed(sorted(growth.layouts))
     outputs = outputs_of(nodes)
-    return nodes if outputs and not any(map(growth.is_tile, outputs)) else None
+    if not outputs or any(growth.is_tile(node) or not isinstance(value(node), torch.Tensor) for node in outputs):
+        return None
+    # Outside, a constant would take a launch of its own.
+    epilogue = {node for node in nodes if not Product.of(node)}
+    constants = [node for node in inputs_of(nodes) if constant(node) is not None and epilogue.issuperset(node.users)]
+    return sorted(nodes + constants)
 
 
 def is_fold(node: Node) -> bool:
