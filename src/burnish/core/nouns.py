@@ -84,7 +84,8 @@ class Verdict:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Verdict":
-        return cls(**fields | {"speedup": fields["speedup"] and Speedup(**fields["speedup"])})
+        nested: dict[str, Any] = {"speedup": fields["speedup"] and Speedup(**fields["speedup"])}
+        return cls(**fields | nested)
 
 
 @dataclass(frozen=True)

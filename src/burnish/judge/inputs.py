@@ -7,6 +7,9 @@ import torch
 
 from burnish.core.tensors import TensorSpec
 
+DRAWN_INTEGERS = 4
+"""Integers are drawn below this. A region must take them all as indices, or an assertion trips on the device."""
+
 Shaper = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 """Turns standard normal values into another distribution, in place."""
 
@@ -64,7 +67,7 @@ def draw(
             values = DISTRIBUTIONS[distribution](values.normal_(generator=generator), generator)
             values = values.nan_to_num_(0, 0, 0) if index in finite else values
         else:
-            values.random_(0, 2 if spec.dtype is torch.bool else 4, generator=generator)
+            values.random_(0, 2 if spec.dtype is torch.bool else DRAWN_INTEGERS, generator=generator)
         tensors.append(spec.holding(values))
     return tensors
 

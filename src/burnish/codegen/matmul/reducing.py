@@ -27,15 +27,14 @@ from burnish.core.graphs import (
     shape,
     value,
 )
+from burnish.judge.inputs import DRAWN_INTEGERS
 
 aten = torch.ops.aten
-
-LEAST_COLUMNS = 4  # the judge draws indices below this, and one out of range would trip an assertion on the device
 
 
 def with_reductions(products: Sequence[Product], taken: Container[Node] = ()) -> list[Node] | None:
     """The products and all that follows up to rows, in graph order. None if something else reads a tile."""
-    if products[0].sizes[2] < LEAST_COLUMNS:
+    if products[0].sizes[2] < DRAWN_INTEGERS:
         return None
     growth = _Growth(products)
     half = products[0].node.meta.get("partitioner_tag")  # a region lies in the forward pass or in the backward pass

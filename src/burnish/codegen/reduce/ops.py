@@ -10,6 +10,7 @@ from burnish.codegen.pointwise import TRITON_DTYPES, is_pointwise
 from burnish.codegen.reduce.frame import Frame, Layout, broadcast_from
 from burnish.core.graphs import arguments, has_static_tensors, is_reshape, shape, value
 from burnish.core.tensors import is_static
+from burnish.judge.inputs import DRAWN_INTEGERS
 
 aten = torch.ops.aten
 
@@ -110,6 +111,6 @@ def _gathered(node: Node, frame: Frame) -> dict[Node, Layout] | None:
         return None
     dim %= len(shape(source))
     one_of_each = tuple(1 if axis == dim else size for axis, size in enumerate(shape(source)))
-    if shape(index) != one_of_each or Frame.of(shape(source), {dim}) != frame:
+    if shape(index) != one_of_each or shape(source)[dim] < DRAWN_INTEGERS or Frame.of(shape(source), {dim}) != frame:
         return None
     return {source: frame.full, index: frame.kept}

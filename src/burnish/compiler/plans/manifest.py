@@ -21,7 +21,7 @@ Fields = dict[str, Any]
 
 def encode(recipe: Recipe) -> tuple[Fields, dict[str, str]]:
     """The manifest's fields, and the text of the other files by name."""
-    files, regions, sources = {}, [], {}
+    files, regions, sources = dict[str, str](), [], {}
     for key, winner in (recipe.plan.winners if recipe.plan else {}).items():
         problem = recipe.problems[key]
         reference, sources[key] = f"references/{key}.py", f"{winner.kind}s/{key}.py"
