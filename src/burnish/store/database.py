@@ -13,7 +13,7 @@ from burnish.core.home import home
 from burnish.core.nouns import Candidate, Outcome, Verdict
 
 VERSION = 1
-"""Kept in SQLite's `user_version`. A change of the tables or of the JSON in them needs a new one, and a migration."""
+"""Kept in SQLite's `user_version`. A change of a table or of the JSON in it needs a new one, and a migration."""
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS ceilings (machine TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -24,21 +24,42 @@ CREATE TABLE IF NOT EXISTS outcomes (
 """
 
 
-class Store:
-    """The measurements of one `machine`: a name for the card, the software and the judge's protocol together."""
+class Database:
+    """The file. Each part of the store names its tables, which are added to a file that lacks them."""
 
-    def __init__(self, machine: str) -> None:
+    def __init__(self, tables: str) -> None:
         self.path = home() / "store.sqlite"
-        self._machine = machine
-        with self._connect() as connection:
+        with self.transaction() as connection:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise BurnishError(
                     f"{self.path} has format {version}, and this Burnish reads up to {VERSION}. "
                     "Upgrade Burnish, or set BURNISH_HOME to another folder."
                 )
-            if version == 0:
-                connection.executescript(f"{_TABLES} PRAGMA user_version = {VERSION};")
+            connection.executescript(tables + f"PRAGMA user_version = {VERSION};" * (version == 0))
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self.transaction() as connection:
+            return connection.execute(query, values).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """What is written inside is stored whole or not at all."""
+        try:
+            with closing(sqlite3.connect(self.path, timeout=60)) as connection, connection:
+                yield connection
+        except sqlite3.Error as error:
+            raise BurnishError(
+                f"Cannot use the store {self.path}: {error}. Move the file away, or set BURNISH_HOME to another folder."
+            ) from None
+
+
+class Store(Database):
+    """The measurements of one `machine`: a name for the card, the software and the judge's protocol together."""
+
+    def __init__(self, machine: str) -> None:
+        super().__init__(_TABLES)
+        self._machine = machine
 
     def ceilings(self) -> Ceilings | None:
         fields = self._read("SELECT json FROM ceilings WHERE machine = ?")
@@ -61,20 +82,8 @@ class Store:
         )
 
     def _read(self, query: str, *keys: str) -> Any:
-        with self._connect() as connection:
-            row = connection.execute(query, (self._machine, *keys)).fetchone()
-        return row and json.loads(row[0])
+        rows = self.rows(query, self._machine, *keys)
+        return json.loads(rows[0][0]) if rows else None
 
     def _write(self, statement: str, *values: str) -> None:
-        with self._connect() as connection:
-            connection.execute(statement, (self._machine, *values))
-
-    @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.path, timeout=60)) as connection, connection:
-                yield connection
-        except sqlite3.Error as error:
-            raise BurnishError(
-                f"Cannot use the store {self.path}: {error}. Move the file away, or set BURNISH_HOME to another folder."
-            ) from None
+        self.rows(statement, self._machine, *values)

@@ -1,0 +1,1 @@
+"""Those who write candidates: rules, a language model, and Optuna for settings."""
