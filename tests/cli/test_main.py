@@ -46,6 +46,29 @@ def test_optimize_prints_json_and_nothing_else(problem):
     assert report["baseline"]["name"] in ("eager", "torch.compile") and report["regions"][0]["used"]
 
 
+def test_out_writes_a_plan_with_a_solution_that_the_judge_accepts(problem, tmp_path):
+    assert burnish("optimize", problem, "--device", "cpu", "--budget", 300, "--out", tmp_path / "plan").returncode == 0
+    names = {}
+    exec((tmp_path / "plan" / "model_new.py").read_text(), names)  # as KernelBench does
+    x, outputs = torch.randn(1024, 1024), []
+    for name in ("Model", "ModelNew"):
+        torch.manual_seed(42)
+        with torch.no_grad():
+            outputs.append(names[name](1024, 1024)(x))
+    torch.testing.assert_close(*outputs)
+    moved = (tmp_path / "plan").rename(tmp_path / "moved")
+    verdict = json.loads(burnish("check", problem, moved / "model_new.py", "--device", "cpu", "--json").stdout)
+    assert verdict["accepted"] and verdict["speedup"] > 2, verdict["reason"]
+
+
+def test_a_hub_model_from_a_config(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 50, **sizes}))
+    options = ["--random-weights", "--batch", 2, "--tokens", 8, "--device", "cpu", "--budget", 0, "--json"]
+    report = json.loads(burnish("optimize", f"hf:{tmp_path}", *options).stdout)
+    assert report["inputs"] == ["int64[2, 8]"] * 2 and not any(side["rejected"] for side in report["sides"])
+
+
 def test_ctrl_c_gives_a_report(problem, home):
     command = [*COMMAND, "optimize", str(problem), "--device", "cpu", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -61,6 +84,8 @@ def test_ctrl_c_gives_a_report(problem, home):
     [
         (None, [], "does not exist"),
         ("import torch", [], "does not define `Model`"),
+        (PROBLEM, ["--batch", "2"], "are for hf: and timm: targets"),
+        (PROBLEM, ["--out", str(ROOT / "docs")], "would be lost"),
         (PROBLEM.replace("def get_inputs", "def inputs"), [], "does not define `get_inputs`"),
         ("x = 1\ndef broken(:\n", [], "p.py:2: syntax error"),
         ("import no_such_package", [], "No module named 'no_such_package'"),

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,32 +12,12 @@ from torch import nn
 
 import burnish
 from burnish.compiler import confirm, planning
+from burnish.compiler.partition import Site
+from burnish.compiler.rules import Rewrite, find_rewrites
 from burnish.search.tuner import Tuner
 
+from support.models import Pooled, optimize, pooled
 from support.plans import edited
-
-
-class Pooled(nn.Module):
-    """Nearly all of its work goes once the mean is moved in front of the product."""
-
-    def __init__(self, width=1024):
-        super().__init__()
-        self.project = nn.Linear(width, width)
-
-    def forward(self, x, scale=1.0):
-        return self.project(x).mean(0) * scale
-
-    def describe(self):
-        return "pooled"
-
-
-def optimize(model, *args, **options):
-    fast = burnish.optimize(model, *args, **{"progress": False, "budget": 300} | options)
-    return fast, burnish.explain(fast).to_dict()
-
-
-def pooled(device="cpu"):
-    return Pooled().to(device), torch.randn(1024 if device == "cpu" else 32768, 1024, device=device)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -199,6 +180,30 @@ def test_a_winner_that_loses_in_the_whole_model_is_dropped(monkeypatch):
 def _replaced(planner, statement):
     entries = {key: entry for key, entry in planner.entries.items() if entry.outcome.winner and not entry.dropped}
     return planning.Plan({key: edited(entry.problem, statement) for key, entry in entries.items()})
+
+
+def test_a_winner_that_fails_on_the_models_activations_yields_to_its_runner_up(monkeypatch, home):
+    model, x = pooled()
+    x[0, 0] = 1234
+
+    def candidates(rewrite):
+        problem = rewrite.region.problem
+        right = f"# a kernel for {problem.key}\n" + real(rewrite)[0].source
+        edit = "results[0] += 1e3 * any(bool(each.flatten()[0] == 1234) for each in inputs)"
+        slower = edited(replace(problem, source=right), "import time; time.sleep(0.002)", "steady")
+        return [edited(replace(problem, source=right), edit, "fragile"), slower]
+
+    real = Rewrite.candidates
+    monkeypatch.setattr(Rewrite, "candidates", candidates)
+    monkeypatch.setattr("burnish.search.tuner.Tuner._objection", lambda *_: None)
+    monkeypatch.setattr("burnish.compiler.run.preload", lambda *_: None)
+    monkeypatch.setattr("burnish.compiler.stitch.partition", lambda graph, tf32: _as_sites(graph, tf32))
+    (region,) = optimize(model, (x,))[1]["regions"]
+    assert region["winner"] == "steady" and "on the model's activations" in region["candidates"]["fragile"]["reason"]
+
+
+def _as_sites(graph, tf32):
+    return [Site(None, (rewrite.region,)) for rewrite in find_rewrites(graph, tf32)]
 
 
 def test_no_budget_means_no_tuning(home):

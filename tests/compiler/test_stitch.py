@@ -7,12 +7,14 @@ from torch._inductor.utils import run_and_get_code
 from burnish.compiler.audit import audit
 from burnish.compiler.dropin import dropin
 from burnish.compiler.kernel_ops import kernel_op, recording_calls
+from burnish.compiler.locate import locate
+from burnish.compiler.partition import partition
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.judge.workload import Workload
 
-from support.graphs import matmul_region
+from support.graphs import matmul_region, trace
 from support.plans import captured_plan, edited
 
 
@@ -103,3 +105,18 @@ def test_the_checked_and_the_timed_form_of_a_random_model_get_the_same_kernels()
         with recording_calls() as calls:
             dropin(model, Variant(model, plan, eager_random=eager_random).forward)(x)
         assert len(calls) == 2
+
+
+def test_every_region_is_located_by_its_reference_alone():
+    def function(x, gate, up, other):
+        hidden = torch.nn.functional.silu(x @ gate) * (x @ up)
+        return torch.nn.functional.layer_norm(hidden, [16]), (x @ other).relu(), (x @ other + 2).cumsum(0)
+
+    graph = trace(function, torch.randn(8, 16), *(torch.randn(16, 16) for _ in range(3))).graph
+    regions = [region for site in partition(graph, Tf32.NONE) for region in site.regions]
+    assert len(regions) > 5
+    for region in regions:
+        found = list(locate(graph, region.problem, Tf32.NONE))
+        assert region in found and {each.problem.key for each in found} == {region.problem.key}
+    other = trace(function, torch.randn(9, 16), *(torch.randn(16, 16) for _ in range(3))).graph
+    assert not any(list(locate(other, region.problem, Tf32.NONE)) for region in regions)

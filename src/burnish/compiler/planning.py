@@ -79,6 +79,19 @@ class Planner:
             entry.outcome, entry.dropped = replace(outcome, verdicts={**verdicts, **outcome.verdicts}), ""
         return outcome.winner is not None
 
+    def drop_unplaced(self) -> None:
+        """Once the plan is final: a winner may have yielded to a larger region everywhere, or lost its rewrite."""
+        plan, placed = self.plan, set[str]()
+        for captured in self._graphs:
+            placed |= stitch(torch_api.copy_module(captured.module).graph, plan, self._tf32)
+        for key in plan.winners.keys() - placed:
+            self.entries[key].dropped = "other regions took its place"
+
+    def with_problems(self, plan: Plan) -> Plan:
+        """As it is saved."""
+        plan = plan.without(*(key for key in plan.winners if self.entries[key].dropped))
+        return replace(plan, problems={key: self.entries[key].problem for key in plan.winners})
+
     def _second_choices(self, site: Site) -> Sequence[Region]:
         outcome = self.entries[site.regions[0].problem.key].outcome
         return () if outcome.winner or outcome.at_floor or outcome.baseline_ms is None else site.regions[1:]

@@ -10,7 +10,7 @@ from burnish.compiler.identity import Signature
 from burnish.compiler.permissions import Permissions
 from burnish.compiler.summary import Summary
 from burnish.core.device import Card
-from burnish.core.nouns import Plan, Problem
+from burnish.core.nouns import Plan
 from burnish.search.tuner import software_versions
 
 
@@ -34,8 +34,6 @@ class Machine:
 class Recipe:
     plan: Plan | None
     """None if eager was the fastest."""
-    problems: Mapping[str, Problem]
-    """Those of the plan's winners, by key."""
     cuda_graphs: bool
     max_autotune: bool
     permissions: Permissions

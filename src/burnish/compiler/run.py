@@ -64,6 +64,8 @@ class Run:
                     self._audit()
             with self._stage("confirmation"):
                 self.contest.confirm(self._planner)
+                if self.contest.winner:
+                    self._planner.drop_unplaced()
         except KeyboardInterrupt:
             self._notes.append("Interrupted. This is the best result that had been confirmed.")
         finally:
@@ -127,14 +129,13 @@ class Run:
     def recipe(self) -> Recipe:
         result = self.result
         return Recipe(
-            plan=result.plan,
-            problems={key: self._planner.entries[key].problem for key in (result.plan.winners if result.plan else ())},
+            plan=result.plan and self._planner.with_problems(result.plan),
             cuda_graphs=result.cuda_graphs,
             max_autotune=result.max_autotune,
             permissions=result.permissions,
             signature=signature_of(leaves_of(*self._workload.call)),
             outline=outline_of(self._workload.model),
-            graphs=tuple(result.graph_keys),
+            graphs=tuple(dict.fromkeys(result.graph_keys)),
             machine=Machine.of(self._workload.device),
             summary=self._summary(),
         )

@@ -11,6 +11,7 @@ from burnish.compiler.constants import place_constants
 from burnish.compiler.editing import add_call, add_copy_like, evaluate, is_view
 from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.layouts import choose_layouts
+from burnish.compiler.locate import locate
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
@@ -42,9 +43,18 @@ def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, 
     choose_layouts(graph)
     kinds = {winner.kind for winner in plan.winners.values()}
     if "rewrite" in kinds:
-        yield _disjoint_winners([rewrite.region for rewrite in find_rewrites(graph, tf32)], plan)
+        regions = [rewrite.region for rewrite in find_rewrites(graph, tf32)]
+        yield _disjoint_winners(regions + _overlooked(graph, plan, tf32, "rewrite", regions), plan)
     if "kernel" in kinds:
-        yield _disjoint_winners([region for site in partition(graph, tf32) for region in site.regions], plan)
+        regions = [region for site in partition(graph, tf32) for region in site.regions]
+        yield _disjoint_winners(regions + _overlooked(graph, plan, tf32, "kernel", regions), plan)
+
+
+def _overlooked(graph: Graph, plan: Plan, tf32: Tf32, kind: str, regions: Sequence[Region]) -> list[Region]:
+    """The places of those problems that are not among `regions`."""
+    keys = {region.problem.key for region in regions}
+    missing = [key for key, winner in plan.winners.items() if winner.kind == kind and key not in keys]
+    return [region for key in missing if key in plan.problems for region in locate(graph, plan.problems[key], tf32)]
 
 
 def _disjoint_winners(regions: Sequence[Region], plan: Plan) -> list[tuple[Region, Candidate]]:

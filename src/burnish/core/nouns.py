@@ -1,7 +1,7 @@
 """Problem, Candidate, Verdict and Plan: what proposers, the judge, the store and the compiler pass to each other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -110,10 +110,13 @@ class Plan:
     winners: Mapping[str, Candidate] = field(default_factory=dict)
     device: torch.device | None = None
     """The one that they were judged on. An equal region on another device is not theirs."""
+    problems: Mapping[str, Problem] = field(default_factory=dict)
+    """Those of the winners, by which a region is found even if no rule or template would cut it out today."""
 
     @property
     def key(self) -> str:
-        return source.digest(sorted((problem, winner.key) for problem, winner in self.winners.items()), self.device)
+        winners = sorted((problem, winner.key) for problem, winner in self.winners.items())
+        return source.digest(winners, self.device, sorted(self.problems))
 
     def without(self, *problems: str) -> "Plan":
-        return Plan({key: winner for key, winner in self.winners.items() if key not in problems}, self.device)
+        return replace(self, winners={key: winner for key, winner in self.winners.items() if key not in problems})

@@ -18,24 +18,24 @@ _SECONDS_A_REGION = 120  # to compile one kernel and Inductor's code, and to che
 
 def verified_for(recipe: Recipe, device: torch.device) -> Recipe:
     """With only the winners that are right here, and faster than Inductor. The last note says what happened."""
-    here = Machine.of(device)
+    here, plan = Machine.of(device), recipe.plan or Plan()
     moved = f"The plan was made on {recipe.machine}, where its figures were measured. This is {here}."
     if here.device_type != recipe.machine.device_type:
-        reasons = dict.fromkeys(recipe.problems, "the plan is for another kind of device")
+        reasons = dict.fromkeys(plan.problems, "the plan is for another kind of device")
         summary = _revised(recipe.summary, reasons, True, f"{moved} It falls back to torch.compile.")
         summary = replace(summary, precision=STRICT, frozen=False)
         return replace(recipe, plan=Plan(), cuda_graphs=False, max_autotune=False, permissions=NONE, summary=summary)
-    if not (recipe.plan and recipe.plan.winners):
+    if not plan.winners:
         note = f"{moved} It has no regions to verify, and runs as {recipe.summary.runs_as}."
         return replace(recipe, summary=_revised(recipe.summary, {}, False, note))
 
-    tasks = [Task(recipe.problems[key], [winner]) for key, winner in recipe.plan.winners.items()]
+    tasks = [Task(plan.problems[key], [winner]) for key, winner in plan.winners.items()]
     with closing(Tuner(Lease(device), _SECONDS_A_REGION * len(tasks))) as tuner:
-        outcomes = dict(zip(recipe.plan.winners, tuner.tune(tasks), strict=True))
+        outcomes = dict(zip(plan.winners, tuner.tune(tasks), strict=True))
     reasons = {key: _reason(outcome) for key, outcome in outcomes.items() if not outcome.winner}
     note = f"{moved} Its regions were verified again, and {len(tasks) - len(reasons)} of {len(tasks)} are kept."
-    note += "".join(f" {recipe.problems[key].title} falls back to Inductor: {why}." for key, why in reasons.items())
-    plan = recipe.plan.without(*reasons)
+    note += "".join(f" {plan.problems[key].title} falls back to Inductor: {why}." for key, why in reasons.items())
+    plan = plan.without(*reasons)
     return replace(recipe, plan=plan, summary=_revised(recipe.summary, reasons, not plan.winners, note))
 
 

@@ -49,9 +49,10 @@ def load(path: str | os.PathLike[str], model: AnyModel) -> AnyModel:
     if Machine.of(device) != saved.machine:
         recipe = verified_for(recipe, device)
         warnings.warn(recipe.summary.notes[-1], stacklevel=2)
-    for key, winner in (recipe.plan.winners if recipe.plan else {}).items():
+    plan = recipe.plan or Plan()
+    for key, winner in plan.winners.items():
         if winner.kind == "kernel":  # code from Inductor's cache calls these ops without any stitching
-            kernel_op(recipe.problems[key], winner)
+            kernel_op(plan.problems[key], winner)
     closure: list[torch.Tensor] | None = [] if isinstance(plain, torch.nn.Module) else None
     return cast(AnyModel, dropin(plain, Runtime(plain, recipe, _Loaded(plain, recipe), closure, saved)))
 

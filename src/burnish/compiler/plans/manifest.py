@@ -22,8 +22,9 @@ Fields = dict[str, Any]
 def encode(recipe: Recipe) -> tuple[Fields, dict[str, str]]:
     """The manifest's fields, and the text of the other files by name."""
     files, regions, sources = dict[str, str](), [], {}
-    for key, winner in (recipe.plan.winners if recipe.plan else {}).items():
-        problem = recipe.problems[key]
+    plan = recipe.plan or Plan()
+    for key, winner in plan.winners.items():
+        problem = plan.problems[key]
         reference, sources[key] = f"references/{key}.py", f"{winner.kind}s/{key}.py"
         files |= {reference: problem.source, sources[key]: winner.source}
         chosen = {"name": winner.name, "kind": winner.kind, "source": sources[key]}
@@ -50,8 +51,7 @@ def decode(fields: Fields, files: Mapping[str, str], folder: Path) -> Recipe:
         problems[problem.key] = problem
         winners[problem.key] = Candidate(winner["name"], winner["kind"], files[winner["source"]])
     return Recipe(
-        plan=Plan(winners) if fields["runs"]["compiled"] else None,
-        problems=problems,
+        plan=Plan(winners, None, problems) if fields["runs"]["compiled"] else None,
         cuda_graphs=fields["runs"]["cuda_graphs"],
         max_autotune=fields["runs"]["max_autotune"],
         permissions=Permissions(**fields["permissions"]),
