@@ -10,18 +10,20 @@ from burnish.core.version import __version__
 if TYPE_CHECKING:
     from burnish import ops
     from burnish.batch.checking import check
+    from burnish.batch.searching import reward
     from burnish.compiler.optimize import optimize
     from burnish.compiler.plans.loading import load
     from burnish.compiler.plans.saving import save
     from burnish.report.explanation import explain
 
-__all__ = ["BurnishError", "__version__", "check", "explain", "load", "ops", "optimize", "save"]
+__all__ = ["BurnishError", "__version__", "check", "explain", "load", "ops", "optimize", "reward", "save"]
 
 # Loaded on first use, so that `burnish --help` does not wait for PyTorch.
 _HOMES = {
     "check": "burnish.batch.checking",
     "load": "burnish.compiler.plans.loading",
     "save": "burnish.compiler.plans.saving",
+    "reward": "burnish.batch.searching",
     "ops": "burnish.ops",
     "optimize": "burnish.compiler.optimize",
     "explain": "burnish.report.explanation",

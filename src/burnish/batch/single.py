@@ -13,6 +13,9 @@ from burnish.core.device import resolve_device
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 from burnish.core.task import Model
+from burnish.explore.regions import HotRegion
+from burnish.explore.searching import Method, search_regions
+from burnish.explore.survey import hot_regions
 from burnish.formats import hubs, model_new
 from burnish.formats.base import FileTask
 from burnish.formats.kernelbench import KernelBenchTask
@@ -28,6 +31,8 @@ class Settings:
     baseline: str
     precision: str = STRICT
     freeze: bool = False
+    search: Method | None = None
+    """For the regions that rules and templates leave furthest above their floor."""
 
     def __post_init__(self) -> None:
         wants_max_autotune(self.baseline)
@@ -39,14 +44,27 @@ def optimize_target(
 ) -> Explanation:
     if out is not None:
         check_writable(out)
-    if not hubs.is_hub_target(target):
-        if sizing != hubs.Sizing():
-            raise BurnishError("--random-weights, --dtype, --batch and --tokens are for hf: and timm: targets.")
+    if not _is_from_hub(target, case, sizing):
         return optimize_file(Path(target), settings, True, case, out)
-    if case is not None:
+    fast, notes = _optimized(*hubs.load(target, resolve_device(settings.device), sizing), settings, progress=True)
+    return _concluded(fast, out, {}, notes + ["The weights are random."] * sizing.random_weights)
+
+
+def survey_target(target: str, settings: Settings, case: str | None, sizing: hubs.Sizing) -> list[HotRegion]:
+    device = resolve_device(settings.device)
+    if _is_from_hub(target, case, sizing):
+        return _survey(*hubs.load(target, device, sizing), settings, True)
+    model, inputs = choose(formats.tasks(Path(target)), case).load(device)
+    return _survey(model, (tuple(inputs), {}), settings, True)
+
+
+def _is_from_hub(target: str, case: str | None, sizing: hubs.Sizing) -> bool:
+    """Raises for options that are for the other kind of target."""
+    if not (is_hub := hubs.is_hub_target(target)) and sizing != hubs.Sizing():
+        raise BurnishError("--random-weights, --dtype, --batch and --tokens are for hf: and timm: targets.")
+    if is_hub and case is not None:
         raise BurnishError(f"{target} has no cases. Size it with --batch and --tokens.")
-    fast = _optimized(*hubs.load(target, resolve_device(settings.device), sizing), settings, progress=True)
-    return _concluded(fast, out, {}, ["The weights are random."] * sizing.random_weights)
+    return is_hub
 
 
 def optimize_file(
@@ -60,7 +78,8 @@ def optimize_file(
         Progress(progress)(note)
     model, inputs = task.load(resolve_device(settings.device))
     files = {model_new.NAME: model_new.solution(task.path, out)} if out and isinstance(task, KernelBenchTask) else {}
-    return _concluded(_optimized(model, (tuple(inputs), {}), settings, progress), out, files, notes)
+    fast, searched = _optimized(model, (tuple(inputs), {}), settings, progress)
+    return _concluded(fast, out, files, notes + searched)
 
 
 def choose(tasks: Sequence[FileTask], case: str | None) -> FileTask:
@@ -73,9 +92,19 @@ def choose(tasks: Sequence[FileTask], case: str | None) -> FileTask:
     raise BurnishError(f"{tasks[0].path} has no case {case!r}. {fix}")
 
 
-def _optimized(model: Model, call: hubs.Call, settings: Settings, progress: bool) -> Model:
+def _survey(model: Model, call: hubs.Call, settings: Settings, progress: bool) -> list[HotRegion]:
     with allowing_tf32(settings.allow_tf32 or tf32_allowed()):
-        return optimize(
+        return hot_regions(model, *call, settings.budget, settings.precision, settings.freeze, Progress(progress))
+
+
+def _optimized(model: Model, call: hubs.Call, settings: Settings, progress: bool) -> tuple[Model, list[str]]:
+    """With notes on what a language model's search came to."""
+    notes = []
+    if settings.search:
+        regions = _survey(model, call, settings, progress)
+        notes = search_regions(regions, resolve_device(settings.device), settings.search, Progress(progress))
+    with allowing_tf32(settings.allow_tf32 or tf32_allowed()):
+        fast = optimize(
             model,
             *call,
             budget=settings.budget,
@@ -84,6 +113,7 @@ def _optimized(model: Model, call: hubs.Call, settings: Settings, progress: bool
             baseline=settings.baseline,
             progress=progress,
         )
+    return fast, notes
 
 
 def _concluded(fast: Model, out: Path | None, more_files: dict[str, str], notes: list[str]) -> Explanation:

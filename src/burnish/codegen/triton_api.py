@@ -88,6 +88,10 @@ def cuobjdump() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
 
 
+def ptxas(arch: int) -> str:
+    return str(nvidia.get_ptxas(arch).path)
+
+
 def hash_installation() -> None:
     """Triton hashes its own files for every process's cache keys, which takes a second. Forks inherit the result."""
     from triton.runtime.cache import triton_key

@@ -96,7 +96,7 @@ class Planner:
         outcome = self.entries[site.regions[0].problem.key].outcome
         return () if outcome.winner or outcome.at_floor or outcome.baseline_ms is None else site.regions[1:]
 
-    def _rewritten(self) -> Iterable[tuple[Graph, int]]:
+    def rewritten(self) -> Iterable[tuple[Graph, int]]:
         rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})
         for captured in self._graphs:
             graph = torch_api.copy_module(captured.module).graph
@@ -107,17 +107,27 @@ class Planner:
     def _rewrites(self) -> list["_Offer"]:
         return [
             _Offer(rewrite.region, runs, rewrite.candidates)
-            for graph, runs in self._rewritten()
+            for graph, runs in self.rewritten()
             for rewrite in find_rewrites(graph, self._tf32)
         ]
 
     def _kernels(self, choose: Callable[[Site], Sequence[Region]]) -> list["_Offer"]:
-        card = self._tuner.card
+        card, kept = self._tuner.card, self._tuner.kept
+
+        def has_templates(site: Site) -> bool:
+            return card.has_tensor_cores and value(site.regions[0].inputs[0]).is_cuda
+
+        def propose(site: Site, region: Region) -> list[Candidate]:
+            found = [kept[region.problem.key]] if region.problem.key in kept else []
+            return found + (
+                site.template.propose(region.nodes, region.problem.tf32, card) if has_templates(site) else []
+            )
+
         return [
-            _Offer(region, runs, partial(site.template.propose, region.nodes, region.problem.tf32, card))
-            for graph, runs in (self._rewritten() if card.has_tensor_cores else ())
+            _Offer(region, runs, partial(propose, site, region))
+            for graph, runs in (self.rewritten() if card.has_tensor_cores or kept else ())
             for site in partition(graph, self._tf32)
-            if value(site.regions[0].inputs[0]).is_cuda
+            if has_templates(site) or site.regions[0].problem.key in kept
             for region in choose(site)
         ]
 

@@ -147,7 +147,8 @@ class Run:
         if contest.caveat:
             notes.append(f"The whole model was compared with eager only, for gross faults: {contest.caveat}.")
         if not self._tuner.card.has_tensor_cores:
-            notes.append("Burnish's kernels need an NVIDIA GPU from Ampere on. Only rewrites were tried.")
+            tried = "rewrites and kept winners" if self._tuner.kept else "rewrites"
+            notes.append(f"Burnish's kernels need an NVIDIA GPU from Ampere on. Only {tried} were tried.")
         clocks = {"total": time.monotonic() - self._started, "held": self.lease.held_s, "waited": self.lease.waited_s}
         return Summary(
             status="improved" if found else "kept-baseline",

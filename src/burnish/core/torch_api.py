@@ -131,6 +131,16 @@ def compile_function(function: Callable[..., Any], inputs: Sequence[torch.Tensor
     return compiled  # type: ignore[no-any-return]
 
 
+def generated_source(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> str:
+    """The text of what `compile_function` makes."""
+    from torch._inductor.graph import GraphLowering
+
+    texts: list[str] = []
+    with mock.patch.object(GraphLowering, "save_output_code", texts.append):
+        compile_function(function, inputs)
+    return "\n".join(dict.fromkeys(texts))
+
+
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],

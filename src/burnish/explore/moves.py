@@ -46,6 +46,10 @@ class Budget:
     trials: float = float("inf")
     tokens: float = float("inf")
 
+    @classmethod
+    def of(cls, *limits: float | None) -> "Budget":
+        return cls(*(float("inf") if limit is None else limit for limit in limits))
+
 
 class ExhaustedError(Exception):
     """A proposer can offer nothing more. The message says why."""

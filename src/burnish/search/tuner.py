@@ -22,6 +22,7 @@ from burnish.judge.timing import LEAST_GAIN, is_gain
 from burnish.judge.workers import WorkerError, WorkerTimeoutError
 from burnish.search.executor import Executor
 from burnish.store.database import Store
+from burnish.store.shelf import Shelf
 
 Result = TypeVar("Result")
 
@@ -69,6 +70,8 @@ class Tuner:
         """Problems that the store could not answer."""
         self._lease, self._budget_s = lease, budget_s
         self._store = Store(machine_name(self.card))
+        self.kept = Shelf(machine_name(self.card)).kept()
+        """Winners of earlier searches, by the key of their region."""
         self._executor: Executor | None = None
         self._deadline = 0.0
 

@@ -28,7 +28,7 @@ def encode(recipe: Recipe) -> tuple[Fields, dict[str, str]]:
         reference, sources[key] = f"references/{key}.py", f"{winner.kind}s/{key}.py"
         files |= {reference: problem.source, sources[key]: winner.source}
         chosen = {"name": winner.name, "kind": winner.kind, "source": sources[key]}
-        regions.append({**_problem_fields(problem), "reference": reference, "winner": chosen})
+        regions.append({**encode_problem(problem), "reference": reference, "winner": chosen})
     placed = [replace(region, source=sources.get(region.key)) for region in recipe.summary.regions]
     modes = {"cuda_graphs": recipe.cuda_graphs, "max_autotune": recipe.max_autotune}
     return {
@@ -47,7 +47,7 @@ def encode(recipe: Recipe) -> tuple[Fields, dict[str, str]]:
 def decode(fields: Fields, files: Mapping[str, str], folder: Path) -> Recipe:
     problems, winners = {}, {}
     for region in fields["regions"]:
-        problem, winner = _problem(region, files[region["reference"]]), region["winner"]
+        problem, winner = decode_problem(region, files[region["reference"]]), region["winner"]
         problems[problem.key] = problem
         winners[problem.key] = Candidate(winner["name"], winner["kind"], files[winner["source"]])
     return Recipe(
@@ -63,7 +63,7 @@ def decode(fields: Fields, files: Mapping[str, str], folder: Path) -> Recipe:
     )
 
 
-def _problem_fields(problem: Problem) -> Fields:
+def encode_problem(problem: Problem) -> Fields:
     return {
         "title": problem.title,
         "inputs": list(map(_with_dtype_named, problem.inputs)),
@@ -74,7 +74,7 @@ def _problem_fields(problem: Problem) -> Fields:
     }
 
 
-def _problem(fields: Fields, source: str) -> Problem:
+def decode_problem(fields: Fields, source: str) -> Problem:
     return Problem(
         source,
         tuple(map(_spec, fields["inputs"])),
