@@ -5,12 +5,21 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from mcp import Client, StdioServerParameters
 from typer.testing import CliRunner
 
 from burnish.cli.main import app
+from burnish.core.device import Card
+from burnish.explore.moves import Budget
+from burnish.explore.regions import HotRegion, RegionSubject
+from burnish.explore.spending import choose
+from burnish.referee.judgement import Judgement
+from burnish.search.tuner import machine_name
+from burnish.store.shelf import Shelf
 
 from support import windows
 from support.chat_server import reply, serving
@@ -18,7 +27,7 @@ from support.chat_server import reply, serving
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """The tests share a store, so that the region is timed once. Each forgets the winner that it kept."""
+    """The tests share a store, so that the region is timed once."""
     folder = tmp_path_factory.mktemp("agents")
     (folder / "window.py").write_text(windows.PROBLEM + "print('a line for standard output')\n")
     with pytest.MonkeyPatch.context() as patch:
@@ -33,7 +42,7 @@ def agent(*arguments):
     return CliRunner().invoke(app, ["agent", *map(str, arguments), "--device", "cpu"], catch_exceptions=False)
 
 
-def test_an_mcp_client_and_the_commands_take_a_region_from_its_listing_to_a_kept_winner(model):
+def test_an_mcp_client_and_the_commands_list_read_submit_and_keep(model):
     async def converse():
         arguments = ["-m", "burnish", "mcp", "--device", "cpu"]
         async with Client(
@@ -59,21 +68,22 @@ def test_an_mcp_client_and_the_commands_take_a_region_from_its_listing_to_a_kept
             strided = windows.FAST_REGION.replace("doubled(x),", "doubled(x).mT.contiguous().mT,")
             wrong = await call("submit", problem=name, source=strided)
             assert wrong["accepted"] is False and "strides" in wrong["feedback"]
-            right = await call("submit", problem=name, source=windows.FAST_REGION, idea="double the window")
-            assert right["accepted"] and right["faster"] and right["trial"] == 1
-            assert (kept := await call("keep_winner", problem=name))["kept"], kept
+
+            right = await call("submit", problem=str(model), source=windows.FAST, idea="double the window")
+            assert right["accepted"] and right["faster"] and right["verdict"]["baseline"]["name"] == "eager"
+            kept = await call("keep_winner", problem=str(model))
+            assert kept["kept"] and Path(kept["source"]).read_text() == windows.FAST
             return name
 
     name = asyncio.run(converse())
-    shown = agent("problem", name).stdout
+    shown = agent("problem", model).stdout
     assert "## The best source" in shown and "def doubled" in shown and "double the window" in shown
     (broken := model.with_name("broken.py")).write_text("def forward(:")
     refused = agent("submit", name, broken, "--json")
-    assert (refused.exit_code, json.loads(refused.stdout)["trial"]) == (1, 2)
-    assert agent("keep", name, "--forget").stdout.startswith("Not kept")
+    assert (refused.exit_code, json.loads(refused.stdout)["trial"]) == (1, 1)
 
 
-def test_a_language_models_kernel_enters_the_plan_and_speeds_up_the_whole_model(model, tmp_path):
+def test_a_language_models_kernel_enters_the_plan_and_speeds_up_the_whole_model(model, tmp_path, monkeypatch):
     with serving(reply(windows.FAST_REGION)) as server:
         options = ["--llm", "small", "--llm-url", server.url(), "--llm-trials", "1", "--budget", "900"]
         command = ["optimize", str(model), "--device", "cpu", "--out", str(tmp_path / "plan"), "--json", *options]
@@ -84,4 +94,26 @@ def test_a_language_models_kernel_enters_the_plan_and_speeds_up_the_whole_model(
     assert found["status"] == "improved" and region["used"] and region["winner"].startswith("kept"), found
     assert "def doubled" in (tmp_path / "plan" / "kernels" / f"{region['key']}.py").read_text()
     assert "What torch.compile makes of it" in server.prompts[0] and "was kept" in " ".join(found["notes"])
-    assert agent("keep", f"region:{region['key']}", "--forget").exit_code == 0
+
+    name, shelf = f"region:{region['key']}", Shelf(machine_name(Card.of(torch.device("cpu"))))
+    assert agent("keep", name, "--forget").exit_code == 0 and shelf.kept() == {}
+    # The judge has heard it twice already, and a third time would only make this test longer.
+    accepted = Judgement("", "", 1, 0, "accepted", speedup=5.0, interval=(4.0, 6.0))
+    monkeypatch.setattr(RegionSubject, "judge", lambda *_: accepted)
+    assert agent("keep", name).stdout.startswith("Kept") and shelf.kept()[region["key"]].name == region["winner"]
+    assert agent("keep", name, "--forget").exit_code == 0
+
+
+def test_the_model_is_spent_on_the_most_headroom_and_not_on_vendor_calls():
+    def region(ms, count=1, vendor_call=False):
+        return HotRegion(None, count, ms, 1.0, None, vendor_call)
+
+    regions = [region(1.01, 999), region(50, vendor_call=True), region(2), region(3), region(2, 9), region(None)]
+    chosen = choose(regions, Budget(60, 4))
+    shares = [(each.headroom_ms, share.seconds, share.trials) for each, share in chosen]
+    assert shares == [
+        (9, 20, 2),
+        (2, 20, 1),
+        (1, 20, 1),
+    ]
+    assert len(choose(regions, Budget(60, 1))) == 1

@@ -28,7 +28,7 @@ def problem(tmp_path, home, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    (tmp_path / "window.py").write_text(windows.PROBLEM.replace("2, 8, 4096", "1, 2, 4096"))
+    (tmp_path / "window.py").write_text(windows.PROBLEM)
     return tmp_path / "window.py"
 
 
@@ -74,6 +74,7 @@ def test_a_search_that_is_killed_resumes_repairs_its_candidate_and_is_exported(p
         ("search {problem} --out {problem}", "the problem itself"),
         ("search {problem} --timeout 0", "positive number"),
         ("optimize {problem} --llm-trials 5", "Add --llm"),
+        ("optimize {problem} --llm small --llm-url {url} --language ptx --device cpu", "on a CPU"),
         ("agent submit {problem} nowhere.py", "Cannot read the candidate"),
         ("agent keep {problem} --forget --device cpu", "Name a region"),
         ("export poems --out rows.jsonl", "kernels, steps, pairs"),
@@ -81,8 +82,9 @@ def test_a_search_that_is_killed_resumes_repairs_its_candidate_and_is_exported(p
 )
 def test_bad_input_names_its_cause(problem, arguments, cause, monkeypatch):
     monkeypatch.setattr("burnish.explore.credentials._withdrawn", {})
-    with pytest.raises(BurnishError, match=cause):
-        invoke(*(word.format(problem=problem) for word in arguments.split()))
+    with serving("") as server, pytest.raises(BurnishError, match=cause):
+        invoke(*(word.format(problem=problem, url=server.url()) for word in arguments.split()))
+    assert server.requests == []
 
 
 def test_a_search_that_judges_nothing_has_status_2(problem, monkeypatch):

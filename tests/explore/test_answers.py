@@ -19,6 +19,7 @@ from burnish.explore.languages import Assembler
 from burnish.explore.moves import Budget, Request
 from burnish.explore.proposers.rules import Rules
 from burnish.explore.schedules import as_json
+from burnish.explore.subjects import FUNCTION
 from burnish.referee.options import Options
 from burnish.store.journal import Journal
 
@@ -76,6 +77,34 @@ def test_a_reference_that_cannot_be_traced_is_still_compiled(tmp_path):
     assert "torch.compile" in first_rule(made).idea
     with pytest.raises(BurnishError, match="takes no schedule: it cannot be traced"):
         made.instructions("schedule")
+
+
+def test_rules_write_solutions_in_the_other_formats(tmp_path):
+    body = "(x @ w).sum(0)"
+    (tmp_path / "reference.py").write_text(
+        "import torch\ndef generate_input(n, seed): return torch.randn(n, n), torch.randn(n, n)\n"
+        f"def ref_kernel(data):\n    x, w = data\n    return {body}\n"
+    )
+    task = {"files": [{"name": "reference.py", "source": "reference.py"}], "tests": [{"n": 256, "seed": 1}]}
+    (tmp_path / "task.yml").write_text(json.dumps(task))
+    matrix, row = ({"shape": shape, "dtype": "float32"} for shape in (["n", "n"], ["n"]))
+    definition = {"name": "summed", "axes": {"n": {"type": "const", "value": 256}}, "outputs": {"y": row}}
+    definition |= {"inputs": {"x": matrix, "w": matrix}, "reference": f"def run(x, w): return {body}"}
+    (tmp_path / "summed.json").write_text(json.dumps(definition))
+    for name in ("task.yml", "summed.json"):
+        made, cpu = assembler(tmp_path / name), torch.device("cpu")
+        (task,), rewrite = made.subject.tasks, first_rule(made)
+        plain = made.subject.solution(made.subject.plain, f"return {FUNCTION}(*inputs)")
+        for text in (rewrite.source, plain):
+            inputs = task.inputs(cpu, 0)
+            results = task.candidate(source.save(text), cpu)(*inputs), task.reference(cpu)(*inputs)
+            torch.testing.assert_close(*results, atol=1e-2, rtol=0)
+        assert "rewrite" in rewrite.idea
+
+
+def test_the_block_that_defines_the_solution_is_taken_from_a_chatty_reply(linear):
+    reply = "1. Here: ```python\n   class ModelNew(Model): pass\n   ```\nSo ```it``` is:\n```python\nModelNew()\n```"
+    assert assembler(linear).from_reply(reply).source == "class ModelNew(Model): pass\n"
 
 
 def test_on_a_gpu_rules_offer_the_schedules_of_a_template(linear):

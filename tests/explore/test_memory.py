@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from burnish.explore import lessons
+from burnish.explore import export, lessons
 from burnish.explore.chat import Endpoint
 from burnish.explore.moves import Budget
 from burnish.explore.searching import Method
@@ -30,12 +30,12 @@ def statuses(tmp_path, subject, *sources):
     ],
 )
 def test_a_missing_name_is_refused_on_every_later_problem(tmp_path, use, status):
-    statuses(tmp_path, first := Landscape(), NO_TANH)
+    statuses(tmp_path, Landscape(), NO_TANH)
     (trial,) = statuses(tmp_path, subject := Landscape("another"), f"speedup = 1\n# unread\n{use}")
     assert (trial.status, len(subject.heard)) == (status, status == "accepted")
-    (restriction,) = Memory().restrictions(first.machine)
-    assert (restriction.banned, restriction.trial) == ("triton.language.tanh", 0)
-    assert status == "accepted" or restriction.evidence in trial.reason
+    (restriction,) = export.rows("restrictions")
+    assert (restriction["banned"], restriction["trial"]) == ("triton.language.tanh", 0)
+    assert status == "accepted" or restriction["evidence"] in trial.reason
 
 
 def test_a_candidate_cannot_get_a_name_banned_that_exists(tmp_path):
@@ -69,7 +69,7 @@ def test_a_lesson_whose_lift_is_negative_is_no_longer_given():
             for _ in range(5):
                 write_uses(connection, {lesson.key: True}, gain)
                 write_uses(connection, {lesson.key: False}, 0.1)
-    lifts = {each.lesson.text: each.lift for each in memory.recall(lessons.tags_of(subject))}
+    lifts = {row["text"]: row["lift"] for row in export.rows("lessons")}
     assert lifts == pytest.approx({"helps": 0.2, "misleads": -0.2})
     assert lessons.retrieve(memory, subject, Random(0))[0] == ["Gained 2.00x in cuda on a card: helps"]
 

@@ -99,7 +99,7 @@ def test_a_key_goes_to_the_server_and_nowhere_else_even_if_it_is_echoed(provider
         ("anthropic:large", None, "Set ANTHROPIC_API_KEY"),
         ("qwen:7b", None, "does not say where the model is"),
         ("openai:", None, "names no model"),
-        ("small", "127.0.0.1:1", "must start with http"),
+        ("small", "no address", "must start with http"),
     ],
 )
 def test_no_client_is_made_without_a_named_server_or_a_provider_with_its_key(llm, url, cause):

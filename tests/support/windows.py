@@ -5,7 +5,7 @@ import torch
 class Model(torch.nn.Module):
     def forward(self, x):
         return torch.nn.functional.max_pool2d(x, (1, 2048), 1)
-def get_inputs(): return [torch.randn(1, 2, 8, 4096)]
+def get_inputs(): return [torch.randn(1, 1, 3, 4096)]
 """
 _DOUBLING = """\
 import torch

@@ -9,12 +9,14 @@ from burnish.compiler.optimize import optimize, wants_max_autotune
 from burnish.compiler.permissions import STRICT, Permissions
 from burnish.compiler.plans.folder import check_writable
 from burnish.compiler.plans.saving import save_with
-from burnish.core.device import resolve_device
+from burnish.core.device import Card, resolve_device
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 from burnish.core.task import Model
+from burnish.explore.languages import check_language
 from burnish.explore.regions import HotRegion
-from burnish.explore.searching import Method, search_regions
+from burnish.explore.searching import Method
+from burnish.explore.spending import search_regions
 from burnish.explore.survey import hot_regions
 from burnish.formats import hubs, model_new
 from burnish.formats.base import FileTask
@@ -37,6 +39,8 @@ class Settings:
     def __post_init__(self) -> None:
         wants_max_autotune(self.baseline)
         Permissions(self.precision)
+        for language in self.search.languages if self.search else ():
+            check_language(language, Card.of(resolve_device(self.device)))
 
 
 def optimize_target(

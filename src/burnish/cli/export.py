@@ -12,14 +12,12 @@ from burnish.cli.process import stdout_kept_clean
 
 
 def export(
-    kind: Annotated[
-        str, typer.Argument(help="kernels: the right ones; steps: changes that helped; pairs: preferences.")
-    ],
+    kind: Annotated[str, typer.Argument(help="kernels, steps, pairs, lessons or restrictions.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Gets one line of JSON a row.")],
     runs: Annotated[list[str] | None, typer.Option("--run", help="One run, not all. It may be repeated.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the searches in the store as data to train a model on."""
+    """Write the searches in the store as data to train a model on, or what they have taught."""
     with stdout_kept_clean():
         from burnish.batch.results import to_json
         from burnish.batch.searching import write_lines

@@ -114,6 +114,7 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> Graph:
     from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    importlib.import_module("torch._inductor.lowering")  # the decomposition of max pooling assumes that it is loaded
     with fake_mode(fakes[0]):
         graph: Graph = make_fx(lambda *inputs: function(*inputs), select_decomp_table())(*fakes).graph
     graph.eliminate_dead_code()

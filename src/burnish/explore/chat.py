@@ -62,6 +62,10 @@ class Reply:
     cut_off: bool
 
 
+class DeniedError(BurnishError):
+    """The server refuses the key or does not know the model, so no other request would fare better."""
+
+
 class UnansweredError(Exception):
     """The message says what the server did."""
 
@@ -76,7 +80,7 @@ class Chat:
         self._client = kind(api_key=key, base_url=endpoint.url or None, max_retries=0)
 
     def ask(self, system: str, prompt: str, most_tokens: int, seconds: float) -> Reply:
-        """Raises `UnansweredError`, or `BurnishError` if no other request would fare better."""
+        """Raises `UnansweredError`, or `DeniedError`."""
         deadline, attempt = time.monotonic() + seconds, 0
         send = self._openai if self.endpoint.provider == "openai" else self._anthropic
         while True:
@@ -108,7 +112,7 @@ class Chat:
         failure = f"the server answered {error.status_code} ({words})"
         if fix := _HOPELESS.get(error.status_code):
             variable = credentials.VARIABLES[self.endpoint.provider]
-            raise BurnishError(f"For {self.endpoint.model}, {failure}. {fix.format(variable=variable)}") from None
+            raise DeniedError(f"For {self.endpoint.model}, {failure}. {fix.format(variable=variable)}") from None
         if error.status_code < 500 and error.status_code not in _PASSING:
             raise UnansweredError(failure) from None
         return failure

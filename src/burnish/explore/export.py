@@ -1,7 +1,8 @@
-"""Runs as data to train on. Every label in it is the judge's."""
+"""Runs as data to train on, in which every label is the judge's, and what was learnt from them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from burnish.core.errors import BurnishError
@@ -9,18 +10,21 @@ from burnish.explore.history import answer_of
 from burnish.explore.proposers.prompts import feedback
 from burnish.explore.rewards import outruns, reward_of
 from burnish.store.journal import Journal, Run, Trial
+from burnish.store.memory import Memory
 
 Row = dict[str, Any]
 
 
 def rows(kind: str, wanted: Sequence[str] = ()) -> Iterator[Row]:
     """Of the runs with the `wanted` keys, or of all. Bad arguments raise at once, before the first row."""
-    if kind not in KINDS:
-        raise BurnishError(f"Unknown kind {kind!r}. Use one of {', '.join(KINDS)}.")
+    if kind not in (known := (*KINDS, *_LEARNT)):
+        raise BurnishError(f"Unknown kind {kind!r}. Use one of {', '.join(known)}.")
     journal = Journal()
     runs = {run.key: run for run in journal.runs()}
     if unknown := [key for key in wanted if key not in runs]:
         raise BurnishError(f"{journal.path} has no run {unknown[0]}. `burnish search` prints a run's name.")
+    if kind in _LEARNT:
+        return (row for row in _LEARNT[kind](Memory()) if row["run"] in wanted or not wanted)
     return (
         {"run": key, "problem": run.problem, "prompt": run.reference, **row}
         | {"conditions": run.conditions, "method": run.method}
@@ -68,6 +72,16 @@ def _candidate(journal: Journal, trial: Trial) -> Row:
     return {"trial": trial.number, "answer": answer_of(journal, trial), **facts, "reward": reward_of(trial)}
 
 
+def _lessons(memory: Memory) -> Iterator[Row]:
+    for each in memory.lessons():
+        yield asdict(each.lesson) | {"seen": each.seen, "lift": each.lift, "samples": each.samples}
+
+
+def _restrictions(memory: Memory) -> Iterator[Row]:
+    return map(asdict, memory.restrictions())
+
+
+_LEARNT = {"lessons": _lessons, "restrictions": _restrictions}
 KINDS: dict[str, Callable[[Journal, Run, Sequence[Trial]], Iterator[Row]]] = {
     "kernels": _kernels,
     "steps": _steps,

@@ -3,10 +3,12 @@
 import re
 import subprocess
 import tempfile
+import textwrap
 from functools import cached_property
 from pathlib import Path
 
 from burnish.codegen import triton_api
+from burnish.core.device import Card
 from burnish.core.errors import BurnishError, summarize
 from burnish.explore.graphs import Traced
 from burnish.explore.history import fenced
@@ -31,7 +33,7 @@ INSTRUCTIONS = {
 }
 _NEED_A_GPU = ("gluon", "cuda", "ptx")
 _TAGS = {"python": "python py python3 triton gluon", "cuda": "cuda cu cpp c++", "ptx": "ptx", "json": "json"}
-_BLOCK = re.compile(r"^[ \t]*(`{3,})[ \t]*([\w+]*)[^\n]*\n(.*?)^[ \t]*\1`*[ \t]*$", re.MULTILINE | re.DOTALL)
+_BLOCK = re.compile(r"^[^`\n]*(`{3,})[ \t]*([\w+]*)[^`\n]*\n(.*?)^[ \t]*\1`*[ \t]*$", re.MULTILINE | re.DOTALL)
 _ASSEMBLY_TIMEOUT_S = 120
 
 _PTX_LAUNCHER = """
@@ -95,10 +97,7 @@ class Assembler:
 
     def instructions(self, language: str) -> str:
         """Raises `BurnishError` for a language that cannot be judged here."""
-        if language not in INSTRUCTIONS:
-            raise BurnishError(f"Unknown language {language!r}. Use one of {', '.join(INSTRUCTIONS)}.")
-        if language in _NEED_A_GPU and not self.subject.card.arch:
-            raise BurnishError(f"An answer in {language} cannot be judged on a CPU. Use a GPU, or --language pytorch.")
+        check_language(language, self.subject.card)
         if language != "schedule":
             return INSTRUCTIONS[language]
         if not (self.schedules and self.traced and self.traced.site):
@@ -107,8 +106,8 @@ class Assembler:
         return f"{INSTRUCTIONS[language]} {part}\n{self.schedules.describe()}"
 
     def from_reply(self, reply: str) -> Proposal:
-        """From Markdown. Of several blocks of a kind, the last counts. A faulty answer is a refused proposal."""
-        blocks = code_blocks(reply)
+        """From Markdown. A faulty answer is a refused proposal."""
+        blocks = code_blocks(reply, self.subject.header.partition("(")[0])
         if not blocks:
             return Proposal(status="refused", reason="the reply has no block of code")
         is_schedule = blocks.keys() == {"json"}
@@ -146,14 +145,22 @@ class Assembler:
         return "\n".join([*parts, blocks["python"]])
 
 
-def code_blocks(reply: str) -> dict[str, str]:
-    """By kind. One without a tag counts as Python, unless there is a block that says it is."""
+def check_language(language: str, card: Card) -> None:
+    if language not in INSTRUCTIONS:
+        raise BurnishError(f"Unknown language {language!r}. Use one of {', '.join(INSTRUCTIONS)}.")
+    if language in _NEED_A_GPU and not card.arch:
+        raise BurnishError(f"An answer in {language} cannot be judged on a CPU. Use a GPU, or --language pytorch.")
+
+
+def code_blocks(reply: str, entry: str) -> dict[str, str]:
+    """The last of each kind. One that defines `entry` goes before an example of its use, and a tag before none."""
     blocks = {}
-    for _, tag, code in sorted(_BLOCK.findall(reply.replace("\r\n", "\n")), key=lambda block: bool(block[1])):
+    found = _BLOCK.findall(reply.replace("\r\n", "\n"))
+    for _, tag, code in sorted(found, key=lambda block: (entry in block[2], bool(block[1]))):
         untagged = "json" if code.lstrip().startswith("{") else "python"
         kind = next((kind for kind, tags in _TAGS.items() if (tag.lower() or untagged) in tags.split()), None)
         if kind and code.strip():
-            blocks[kind] = code
+            blocks[kind] = textwrap.dedent(code)
     return blocks
 
 

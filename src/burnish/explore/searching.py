@@ -3,11 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
-
-import torch
 
 from burnish.core import source
 from burnish.core.errors import BurnishError
@@ -19,16 +17,11 @@ from burnish.explore.loop import Loop, opened
 from burnish.explore.moves import Budget, Proposer
 from burnish.explore.proposers.model import LanguageModel
 from burnish.explore.proposers.rules import Rules
-from burnish.explore.regions import HotRegion, RegionSubject
 from burnish.explore.strategies import STRATEGIES
 from burnish.explore.subjects import Subject, read_candidate
-from burnish.referee.options import Options
 from burnish.store.memory import Memory
 
 INTERRUPTED = "it was interrupted; the same command resumes"
-STEP_TIMEOUT_S = 120
-
-_MOST_REGIONS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +107,8 @@ def search(subject: Subject, method: Method, progress: Progress) -> Result:
         proposer = LanguageModel(Chat(method.endpoint, progress), assembler, languages, memory)
     texts = [*subject.starts, *map(read_candidate, method.starts)]
     starts = [replace(assembler.from_text(text), idea="") for text in texts]
+    if not all(text.strip() for text in texts):
+        raise BurnishError("A file of --start is empty. Name a solution.")
     if faulty := next((each for each in starts if each.status == "refused"), None):
         raise BurnishError(f"A file of --start cannot be used: {faulty.reason}.")
     author = method.endpoint and f"{method.endpoint.provider}:{method.endpoint.model} in {', '.join(languages)}"
@@ -130,27 +125,6 @@ def search(subject: Subject, method: Method, progress: Progress) -> Result:
         except KeyboardInterrupt:
             stopped = INTERRUPTED
         return _result(loop, stopped)
-
-
-def search_regions(regions: Sequence[HotRegion], device: torch.device, method: Method, progress: Progress) -> list[str]:
-    """Share the budget among those with the most headroom, and keep the winners. Returns a note on each."""
-    chosen = [each for each in regions if each.headroom_ms and not each.vendor_call][:_MOST_REGIONS]
-    notes = [] if chosen else ["The language model was not asked: no region is above its floor, but for vendor calls."]
-    for region in chosen:
-        # Equal shares, since a share by measured headroom would differ when the command is run again.
-        budget = Budget(*(limit / len(chosen) for limit in astuple(method.budget)))
-        progress(f"searching {region.name}, {region.problem.title}")
-        subject = RegionSubject(region.name, device, Options(timeout=STEP_TIMEOUT_S))
-        result = search(subject, replace(method, budget=budget), progress)
-        winner = read_candidate(Path(result.best["source"])) if result.best and result.status == "improved" else None
-        if winner and winner not in subject.starts:
-            outcome = subject.keep(winner) or f"its winner has {result.speedup:.2f}x over Inductor, and was kept"
-        else:
-            outcome = f"nothing beat the best code so far, and {result.stopped}"
-        notes.append(f"The language model searched {region.problem.title} in {result.trials} trials: {outcome}.")
-        if result.stopped == INTERRUPTED:
-            break
-    return notes
 
 
 def _result(loop: Loop, stopped: str) -> Result:

@@ -21,6 +21,7 @@ CREATE TABLE IF NOT EXISTS restrictions (scope TEXT NOT NULL, key TEXT NOT NULL,
     PRIMARY KEY (scope, key)
 );
 """
+_LESSONS = "SELECT json, seen, min(shown, withheld), shown_gain / shown - withheld_gain / withheld FROM lessons"
 _LEAST_LIKENESS = 0.25
 _MOST_TAG_SETS, _MOST_OF_A_SET = 8, 64
 
@@ -74,18 +75,20 @@ class Memory(Database):
         known = {text: set(text.split()) for (text,) in self.rows("SELECT DISTINCT tags FROM lessons")}
         likeness = {text: len(tags & theirs) / max(len(tags | theirs), 1) for text, theirs in known.items()}
         near = sorted((text for text in known if likeness[text] >= _LEAST_LIKENESS), key=lambda text: -likeness[text])
-        query = """
-            SELECT json, seen, min(shown, withheld), shown_gain / shown - withheld_gain / withheld
-            FROM lessons WHERE tags = ? ORDER BY seen DESC, rowid DESC LIMIT ?
-        """
+        query = f"{_LESSONS} WHERE tags = ? ORDER BY seen DESC, rowid DESC LIMIT ?"
         return [
             Recalled(Lesson(**json.loads(fields)), likeness[text], *figures)
             for text in near[:_MOST_TAG_SETS]
             for fields, *figures in self.rows(query, text, _MOST_OF_A_SET)
         ]
 
+    def lessons(self) -> list[Recalled]:
+        return [Recalled(Lesson(**json.loads(fields)), 1, *figures) for fields, *figures in self.rows(_LESSONS)]
+
     def restrictions(self, *scopes: str) -> list[Restriction]:
-        query = f"SELECT json FROM restrictions WHERE scope IN ({', '.join('?' * len(scopes))}) ORDER BY rowid"
+        """Those of these scopes, or all."""
+        where = f"WHERE scope IN ({', '.join('?' * len(scopes))})" if scopes else ""
+        query = f"SELECT json FROM restrictions {where} ORDER BY rowid"
         return [Restriction(**json.loads(text)) for (text,) in self.rows(query, *scopes)]
 
 
