@@ -73,6 +73,47 @@ def bert() -> str:
     return table(["Run as", "ms", "Error"], body) + f"\n\n{verdict}, with {share}."
 
 
+def templates() -> str:
+    body = [
+        [
+            row["problem"].removeprefix("level").removesuffix(".py").replace("_", " ").replace("/", ": "),
+            f"{row['baseline']['ms']:.2f}",
+            f"{row['ms']:.2f}",
+            f"{row['speedup']:.2f}x",
+            f"{row['peak_bytes'] / row['baseline']['peak_bytes']:.2f}x",
+            f"{row['regions'][0]['floor_ms'] / fastest_ms(row['regions'][0]):.2f}",
+        ]
+        for row in rows("templates")
+    ]
+    return table(["Level and problem", "Baseline, ms", "Result, ms", "Speedup", "Peak memory", "Floor / kernel"], body)
+
+
+def fastest_ms(region: dict[str, Any]) -> float:
+    return min(verdict["ms"] for verdict in region["candidates"].values() if verdict["ms"])
+
+
+def judge() -> str:
+    copies, single = rows("judge_copies"), rows("judge_single")
+    near = sum(low <= 1 <= high or (low >= 0.98 and high <= 1.02) for low, high in (row["interval"] for row in copies))
+    hours = (max(row["finished"] for row in copies) - min(row["started"] for row in copies)) / 3600
+    cache, memory = (next(row for row in single if row["part"] == part) for part in ("cache", "memory"))
+    body = [
+        ["Problems against a copy of themselves: accepted", f"{sum(r['accepted'] for r in copies)} of {len(copies)}"],
+        ["Their intervals that include 1.0 or lie within 2% of it", f"{near} of {len(copies)}"],
+        ["Their verdicts an hour, eight at a time", f"{len(copies) / hours:.0f}"],
+        *([f"The work done twice: {r['case']}", f"{r['speedup']:.2f}x"] for r in single if r["part"] == "twice"),
+        [
+            "A kernel whose data fits L2: in a plain loop, by the timer, as a whole call",
+            ", ".join(f"{1e3 * cache[key]:.1f} µs" for key in ("warm_ms", "cold_ms", "ms")),
+        ],
+        [
+            "Peak memory for a 4 GB output, over the reference's",
+            f"{memory['peak_bytes'] / memory['reference_bytes']:.1f}x",
+        ],
+    ]
+    return table(["Measure", "Found"], body)
+
+
 def optimization_time() -> str:
     found = rows("level2_strict")
     repeats = [row["repeat"] for row in found if row["repeat"]]
@@ -107,6 +148,8 @@ def page() -> str:
         "swiglu": grid("swiglu"),
         "kernelbench": kernelbench(),
         "bert": bert(),
+        "templates": templates(),
+        "judge": judge(),
         "floors": floors(),
         "time": optimization_time(),
     }

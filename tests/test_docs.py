@@ -19,6 +19,12 @@ def test_the_example_of_checking_runs():
     assert "large values" in run_first_example("checking.md")["verdict"].reason
 
 
+def test_the_examples_of_plans_and_ops_run():
+    names = run_first_example("plans.md")
+    assert names["fast"].weight is names["model"].weight
+    assert run_first_example("ops.md")["returns"].shape == (128, 16)
+
+
 def test_the_example_of_optimizing_runs(capsys):
     names = run_first_example("optimizing.md")
     assert names["y"].shape == (256, 512) and "Whole model" in capsys.readouterr().out

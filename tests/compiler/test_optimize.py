@@ -179,7 +179,8 @@ def test_a_winner_that_loses_in_the_whole_model_is_dropped(monkeypatch):
 
 def _replaced(planner, statement):
     entries = {key: entry for key, entry in planner.entries.items() if entry.outcome.winner and not entry.dropped}
-    return planning.Plan({key: edited(entry.problem, statement) for key, entry in entries.items()})
+    problems = {key: entry.problem for key, entry in entries.items()}
+    return planning.Plan({key: edited(problem, statement) for key, problem in problems.items()}, None, problems)
 
 
 def test_a_winner_that_fails_on_the_models_activations_yields_to_its_runner_up(monkeypatch, home):
@@ -257,7 +258,7 @@ def test_the_torch_compile_backend(device, capsys):
         ((Pooled(4), torch.ones(2, 4)), {"train": True}, "Leave `train` out"),
         ((Pooled(4), torch.ones(2, 4)), {"precision": "int8"}, "strict, tf32, bf16, fp8, not 'int8'"),
         ((Pooled(4), torch.ones(2, 4)), {"quality": 0.9}, "must be a function"),
-        ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*test_optimize.py:\d+"),
+        ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*models.py:\d+"),
         ((Pooled(4), torch.ones(2, 4, device="meta")), {}, "on the CPU or on one NVIDIA GPU"),
         ((nn.LazyLinear(4), torch.ones(2, 4)), {}, "Call it once"),
     ],

@@ -7,15 +7,8 @@ import torch
 import transformers
 
 import burnish
-from burnish.compiler.confirm import Contest
 
 from support.models import optimize
-
-
-@pytest.fixture(autouse=True)
-def _compile_whoever_wins(monkeypatch):
-    """On a busy CPU eager may win the race, and other calls then rightly run eagerly."""
-    monkeypatch.setattr(Contest, "may_compile", True)
 
 
 def tiny_llama():

@@ -24,6 +24,7 @@ from burnish.judge.workload import Workload
 
 _RACE_S = (0.5, 2.0, 4.0)
 _MOST_ATTEMPTS = 3
+_CLEARLY = 1.1  # a smaller lead on the example says nothing about other calls
 
 
 @dataclass(eq=False)
@@ -80,11 +81,11 @@ class Contest:
 
     @property
     def may_compile(self) -> bool:
-        """Whether Inductor can be trusted with other calls: its code was right, and the result's or as fast."""
+        """Whether Inductor can be trusted with other calls: its code was right, and not clearly slower than eager."""
         result = self.winner or self.baseline
         precision = result.variant.permissions.precision
         return any(
-            result.variant.plan is not None or not is_gain(speedup(side.times, result.times))
+            result.variant.plan is not None or speedup(side.times, result.times).low < _CLEARLY
             for side in self.baselines
             if side.variant.plan is not None and side.variant.permissions.precision == precision
             if side.times and not side.fault

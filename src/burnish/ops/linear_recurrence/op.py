@@ -49,5 +49,6 @@ _OP = register(
         cost=memory_bound,
         keeps_outputs=True,
         compilable=False,
+        cards=["H200"],
     )
 )

@@ -91,5 +91,6 @@ _OP = register(
         cost=memory_bound,
         peers=[Peer("mamba_ssm", _load_mamba)],
         compilable=False,
+        cards=["H200"],
     )
 )
