@@ -123,6 +123,20 @@ def test_everything_is_left_as_it_was(device):
     assert 0 < report["sides"][1]["error"] < 1e-5  # dropout was replayed in float64
 
 
+def test_a_forward_that_a_library_has_wrapped_before_and_after():
+    def wrap(module, factor):
+        inner = module.forward
+        module.forward = lambda x: factor * inner(x)
+
+    model, x = pooled()
+    wrap(model, 2)
+    fast, report = optimize(model, (x,))
+    wrap(fast, 3)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), 6 * Pooled.forward(model, x))
+    assert report["status"] == "improved" and burnish.explain(fast).to_dict()["calls"] == {"tuned": 1}
+
+
 def test_a_function_with_a_closure_and_keywords():
     weight, calls = torch.randn(8, 8), torch.zeros(())
 
@@ -255,7 +269,9 @@ def test_the_torch_compile_backend(device, capsys):
         ((Pooled, ()), {}, "not the class Pooled"),
         ((Pooled(4), {"x": 1}), {}, "keyword arguments as `kwargs`"),
         ((Pooled(4), torch.ones(2, 4)), {"budget": -1}, "0 or more"),
-        ((Pooled(4), torch.ones(2, 4)), {"train": True}, "Leave `train` out"),
+        ((Pooled(4), torch.ones(2, 4)), {"dynamic_shapes": [{0: "n"}]}, "Leave `dynamic_shapes` out"),
+        ((Pooled(4), torch.ones(2, 4)), {"train": True, "freeze": True}, "does not go with `freeze`"),
+        ((torch.sin, torch.ones(2, 4)), {"train": True}, "there is no backward"),
         ((Pooled(4), torch.ones(2, 4)), {"precision": "int8"}, "strict, tf32, bf16, fp8, not 'int8'"),
         ((Pooled(4), torch.ones(2, 4)), {"quality": 0.9}, "must be a function"),
         ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*models.py:\d+"),

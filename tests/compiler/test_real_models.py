@@ -8,13 +8,7 @@ import transformers
 
 import burnish
 
-from support.models import optimize
-
-
-def tiny_llama():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
-    return transformers.LlamaForCausalLM(config).eval()
+from support.models import optimize, tiny_llama
 
 
 def with_compiled_calls(call):

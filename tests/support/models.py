@@ -1,4 +1,4 @@
-"""A model that wins on any device, by so much that no noise can hide it."""
+"""Models to optimize. `Pooled` wins on any device, by so much that no noise can hide it."""
 
 import torch
 from torch import nn
@@ -35,3 +35,11 @@ def flops(model, *args, **kwargs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
         model(*args, **kwargs)
     return sum(event.flops for event in profile.events())
+
+
+def tiny_llama():
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()

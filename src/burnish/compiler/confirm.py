@@ -121,7 +121,9 @@ class Contest:
         make = partial(Variant, self._workload.model, plan, max_autotune=max_autotune, permissions=permissions)
         twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
-        for cuda_graphs in (False, True) if self._workload.device.type == "cuda" else (False,):
+        # A replay overwrites the last gradients, which would break their accumulation.
+        may_replay = self._workload.device.type == "cuda" and not self._workload.train
+        for cuda_graphs in (False, True) if may_replay else (False,):
             variant = make(cuda_graphs)
             self._progress(f"compiling {variant.name}")
             fault = twin_fault or (sides[0].fault if sides else None) or variant.warm_up(self._workload, self._lease)

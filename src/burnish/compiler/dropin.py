@@ -27,16 +27,15 @@ def dropin(model: Model, forward: Forward) -> Model:
         return function
 
     base = type(model)
-    method = functools.wraps(base.forward)(lambda self, *args, **kwargs: forward(self, *args, **kwargs))
+    method: Any = functools.wraps(base.forward)(lambda self, *args, **kwargs: forward(self, *args, **kwargs))
+    if "forward" in vars(model):
+        method = _over_a_hook(model, forward)
 
     def deep_copy(self: Module, memo: dict[int, Any]) -> Model:
         return dropin(copy.deepcopy(unwrap(self), memo), forward)
 
     namespace = {
-        # A property wins over a `forward` in the shared `__dict__`, which libraries that hook modules put there.
-        "forward": property(method.__get__, lambda self, hooked: vars(self).update(forward=hooked))
-        if "forward" in vars(model)
-        else method,
+        "forward": method,
         "__deepcopy__": deep_copy,
         "__reduce_ex__": lambda self, protocol: (unwrap, (unwrap(self),)),  # pickles as the plain model
         "__module__": base.__module__,
@@ -45,6 +44,15 @@ def dropin(model: Model, forward: Forward) -> Model:
         _ORIGINAL: base,
     }
     return _sharing(types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(namespace)), model)
+
+
+def _over_a_hook(model: Module, forward: Forward) -> property:
+    """A property wins over a `forward` in the shared `__dict__`, which libraries that hook modules put there.
+
+    A later hook wraps the stand-in's forward, so it must not replace the one that this calls.
+    """
+    outermost = [functools.wraps(model.forward)(lambda *args, **kwargs: forward(model, *args, **kwargs))]
+    return property(lambda self: outermost[-1], lambda self, hooked: outermost.append(hooked))
 
 
 def unwrap(model: Model) -> Model:
@@ -68,7 +76,7 @@ def plain_forward(model: Model) -> Forward:
         return self(*args, **kwargs) if own is None else own(self, *args, **kwargs)
 
     def call_hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["forward"](*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     chosen: Any = call_hooked if own is not None and "forward" in vars(model) else call
     name = f"forward_{next(_serial)}"

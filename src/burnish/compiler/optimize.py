@@ -49,7 +49,8 @@ def optimize(
         budget: Seconds of tuning. Capture, baselines and confirmation come on top.
         precision: "strict", or a lossy arithmetic that every side may use: "tf32", "bf16" or "fp8".
         freeze: Whether weights may be folded and repacked once. The result then need not follow changes to them.
-        train, dynamic_shapes: Reserved. This version takes only their defaults.
+        train: Whether the call to tune is one with gradients, and its backward.
+        dynamic_shapes: Reserved. This version takes only its default.
         baseline: "compile" is the fastest of eager and `torch.compile`, with and without CUDA graphs. "all" adds
             max-autotune, which can take minutes.
         quality: A check of your own. It gets a stand-in for the model, and vetoes it by returning False.
@@ -62,12 +63,15 @@ def optimize(
     check_model(model)
     _validate(args, kwargs, budget)
     max_autotune = wants_max_autotune(baseline)
-    if name := "train" if train else "dynamic_shapes" if dynamic_shapes else None:
-        raise BurnishError(f"This version tunes inference at fixed shapes. Leave `{name}` out.")
+    if dynamic_shapes:
+        raise BurnishError("This version tunes the example's shapes only. Leave `dynamic_shapes` out.")
+    if train and (freeze or precision in ("tf32", "fp8")):
+        hint = " For TF32, set PyTorch's own flag, which reaches the backward too." * (precision == "tf32")
+        raise BurnishError(f"`train` does not go with {'`freeze`' if freeze else f'the precision {precision}'}.{hint}")
     if not (quality is None or callable(quality)):
         raise BurnishError(f"`quality` must be a function that takes a model, not {type(quality).__name__}.")
 
-    workload = Workload(unwrap(model), args, kwargs or {})
+    workload = Workload(unwrap(model), args, kwargs or {}, bool(train))
     asked = Permissions(precision, bool(freeze), workload.device.type)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())

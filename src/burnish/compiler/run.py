@@ -168,6 +168,7 @@ class Run:
             inputs=[str(TensorSpec.of(leaf)) for leaf in torch_api.tree_leaves(self._workload.call) if is_static(leaf)],
             tf32=Tf32.PRODUCTS in self._tf32,
             may_compile=contest.may_compile,
+            train=self._workload.train,
             precision=self.result.permissions.precision,
             frozen=self.result.permissions.freeze and self.result.plan is not None,
             regions_tuned=self._tuner.tuned,

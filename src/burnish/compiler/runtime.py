@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from burnish.compiler.dropin import compile_forward, forward_of, plain_forward
+from burnish.compiler.dropin import forward_of, plain_forward
 from burnish.compiler.identity import leaves_of, signature_of
 from burnish.compiler.recipe import Recipe
 from burnish.compiler.variants import Variant, compile_for_any_shapes
-from burnish.core import torch_api
 from burnish.core.errors import BurnishError
 from burnish.core.task import Model
 
@@ -32,29 +31,31 @@ class Runtime:
         self.calls: Counter[str] = Counter()
         self._closure = closure
         self._plain = plain_forward(model)
-        general, training = self._plain, self._plain
+        general, untuned = self._plain, self._plain
         if recipe.summary.may_compile:
-            general = compile_for_any_shapes(model, recipe.plan)
-            training = compile_forward(model, torch_api.compile_graph, dynamic=None)
-        self._others = {OTHER_INPUTS: recipe.permissions.applied_to(general), GRADIENTS: training}
+            general, untuned = compile_for_any_shapes(model, recipe.plan), compile_for_any_shapes(model, None)
+        self._others = {OTHER_INPUTS: recipe.permissions.applied_to(general), GRADIENTS: untuned}
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger compilation, which should see the model itself
             return self._plain(model, *args, **kwargs)
         leaves = leaves_of(args, kwargs)
         grad_enabled = torch.is_grad_enabled()
-        if grad_enabled and self._needs_gradients(model, leaves):
+        needs_gradients, trains = grad_enabled and self._needs_gradients(model, leaves), self.recipe.summary.train
+        if needs_gradients and not trains:
             how = GRADIENTS
         else:
-            how = TUNED if signature_of(leaves) == self.recipe.signature else OTHER_INPUTS
+            is_like_example = needs_gradients == trains and signature_of(leaves) == self.recipe.signature
+            how = TUNED if is_like_example else OTHER_INPUTS
         self.calls[how] += 1
         if how == GRADIENTS and self.calls[how] == 1 and self.recipe.summary.status == "improved":
             message = (
-                "This call needs gradients, so it runs without Burnish's kernels. For inference use torch.no_grad()."
+                "This call needs gradients, so it runs without Burnish's kernels. For inference use torch.no_grad(), "
+                "and for training optimize with train=True."
             )
             warnings.warn(message, stacklevel=5)
         forward = self.variant.forward if how == TUNED else self._others[how]
-        if how == GRADIENTS or not grad_enabled:
+        if needs_gradients or not grad_enabled:
             return forward(model, *args, **kwargs)
         with torch.no_grad():  # changes nothing here, and spares a compilation
             return forward(model, *args, **kwargs)

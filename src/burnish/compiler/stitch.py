@@ -40,7 +40,8 @@ def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, 
     """
     share_views(graph)
     place_constants(graph)
-    choose_layouts(graph)
+    if not torch_api.is_half(graph):  # the other half counts on the layouts of what is saved
+        choose_layouts(graph)
     kinds = {winner.kind for winner in plan.winners.values()}
     if "rewrite" in kinds:
         regions = [rewrite.region for rewrite in find_rewrites(graph, tf32)]

@@ -91,6 +91,8 @@ class Summary:
     precision: str
     """That the result runs at."""
     frozen: bool
+    train: bool
+    """Whether each time and error is of the forward and the backward together."""
     regions_tuned: int
     """Those that the store could not answer."""
     seconds: dict[str, float]

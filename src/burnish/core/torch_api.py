@@ -20,6 +20,7 @@ import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name the
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 _RECOMPILE_LIMIT = 4096
+_HALF = "burnish_half"
 
 
 class Interceptor(TorchDispatchMode):
@@ -142,11 +143,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What `torch.compile` makes of a Dynamo graph, with `edit` applied to its ATen graph before Inductor's passes.
 
-    Inductor's caches know an edit by `edit_key` alone, and skip it on a hit.
+    A graph with a backward is edited once it is split, half by half. Inductor's caches know an edit by `edit_key`
+    alone, and skip it on a hit.
     """
     from torch._inductor.compile_fx import compile_fx
 
-    options: dict[str, Any] = {"joint_custom_pre_pass": _as_pass(edit, edit_key)} if edit else {}
+    options: dict[str, Any] = _editing(edit, edit_key) if edit else {}
     options |= {"triton.cudagraphs": True} if cuda_graphs else {}
     options |= {"fallback_random": True} if eager_random else {}
     options |= {"max_autotune": True, "coordinate_descent_tuning": True} if max_autotune else {}
@@ -161,17 +163,19 @@ def lower_only(
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
-    seen: list[GraphModule] = []  # the bodies of higher-order ops, and last the graph itself
+    seen: list[GraphModule] = []  # the bodies of higher-order ops, and last the graph itself or its two halves
 
-    def interpret(*_: Any, **__: Any) -> Callable[[list[Any]], Any]:
+    def interpret(*_: Any, is_backward: bool = False, **__: Any) -> Callable[[list[Any]], Any]:
+        graph = seen[-2 if is_half(seen[-1].graph) and not is_backward else -1]
+
         def run(arguments: list[Any]) -> Any:
-            on_run(seen[-1], list(arguments))
-            return seen[-1](*arguments)
+            on_run(graph, list(arguments))
+            return graph(*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    options = {"joint_custom_pre_pass": _as_pass(lambda graph: seen.append(copy_module(graph.owning_module)), None)}
+    options = _editing(lambda graph: seen.append(copy_module(graph.owning_module)), None)
     with config.patch(enable_autograd_cache=False):  # that cache does not know about `inner_compile`
         compiled: Any = compile_fx(module, list(inputs), inner_compile=interpret, config_patches=options)  # type: ignore[arg-type]
     return compiled  # type: ignore[no-any-return]
@@ -268,17 +272,42 @@ def copy_module(module: Any) -> GraphModule:
     return GraphModule(module, copy.deepcopy(module.graph))
 
 
-def _as_pass(edit: Callable[[Graph], object], key: str | None) -> Any:
-    from torch._inductor.custom_graph_pass import CustomGraphPass
+def is_half(graph: Graph) -> bool:
+    """Whether it is the forward or the backward of a graph that has both."""
+    return _HALF in graph.output_node().meta
 
-    class Edit(CustomGraphPass):
-        def __call__(self, graph: Graph) -> None:
-            edit(graph)
 
+def _editing(edit: Callable[[Graph], object], key: str | None) -> dict[str, Any]:
+    """Inductor's options for an edit."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+
+    split = config.custom_partitioner_fn or min_cut_rematerialization_partition
+
+    class Keyed:
         def uuid(self) -> str | None:
             return key
 
-    return Edit()
+        def __reduce__(self) -> Any:
+            return str, (key,)  # the caches pickle the options to hash them
+
+    class EditWhole(Keyed, CustomGraphPass):
+        def __call__(self, graph: Graph) -> None:
+            if not any("tangents" in node.name for node in graph.find_nodes(op="placeholder")):
+                edit(graph)
+
+    class EditHalves(Keyed, CustomPartitionerFn):
+        def __call__(self, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+            halves: tuple[GraphModule, GraphModule] = split(*args, **kwargs)
+            for half in halves:
+                half.graph.output_node().meta[_HALF] = True
+                edit(half.graph)
+                half.recompile()
+            return halves
+
+    options: dict[str, Any] = {"joint_custom_pre_pass": EditWhole()}
+    return options | {"custom_partitioner_fn": EditHalves()} if torch.is_grad_enabled() else options
 
 
 def roomy_recompile_limits() -> AbstractContextManager[Any]:

@@ -47,6 +47,7 @@ def compare(
     exact: Sequence[torch.Tensor] | None,
     strict: bool = True,
     arithmetic: torch.dtype | None = None,
+    least_sizes: Sequence[float] = (),
 ) -> Comparison:
     """Judge `results`. Strictly, every element counts; otherwise a few rows may differ.
 
@@ -56,8 +57,8 @@ def compare(
     if len(results) != len(eager):
         return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
     references = [None] * len(eager) if exact is None else exact
-    triples = zip(results, eager, references, strict=True)
-    each = [compare_one(*triple, strict, arithmetic=arithmetic) for triple in triples]
+    judged = zip(results, eager, references, least_sizes or [0.0] * len(eager), strict=True)
+    each = [compare_one(one, near, true, strict, floor, size, arithmetic) for one, near, true, size in judged]
     faults = (f"output {index} {one.fault}" for index, one in enumerate(each) if one.fault)
     worst = max((one for one in each if one.conclusive), key=lambda one: one.error, default=Comparison())
     return Comparison(next(faults, None), worst.error, worst.eager_error, all(one.conclusive for one in each))

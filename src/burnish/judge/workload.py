@@ -16,6 +16,7 @@ from burnish.core.errors import BurnishError, blame, summarize
 from burnish.core.task import Model
 from burnish.core.torch_api import Interceptor, multiplies, tree_leaves, tree_map
 from burnish.judge.float64 import Float64, RecordDraws, widen
+from burnish.judge.gradients import Backward, least_sizes
 from burnish.judge.inputs import perturbed, varied
 from burnish.judge.state import Attributes, Journal, RandomState, swapped
 from burnish.judge.timing import Timer
@@ -36,10 +37,14 @@ class Checked:
 
 
 class Workload:
-    """Use it as a context manager, with gradients off. `run` takes the model itself or anything that stands for it."""
+    """Use it as a context manager, with gradients off. `run` takes the model itself or anything that stands for it.
 
-    def __init__(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.model = model
+    With `train`, a run is the forward and the backward, and the gradients count as outputs.
+    """
+
+    def __init__(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], train: bool = False) -> None:
+        self.model, self.train = model, train
+        self._backward = Backward()
         self.call: _Call = (tuple(args), dict(kwargs))
         owners = [getattr(model, "__self__", model), *tree_leaves(self.call)]
         self._modules = [module for owner in owners if isinstance(owner, Module) for module in owner.modules()]
@@ -59,7 +64,7 @@ class Workload:
         record = RecordDraws()
         try:
             with intercepted(self._journal, record):
-                self.run(self.model)
+                self._forward(self.model, self.call)
         except Exception as error:
             raise BurnishError(
                 f"The model fails on its inputs before any optimization: {blame(error)}. Make it run in plain PyTorch."
@@ -70,7 +75,19 @@ class Workload:
         tensors = {id(tensor): tensor for tensor in self._owned} | self._journal.found
         self.state = [tensor for key, tensor in tensors.items() if key not in given]
         self.is_random = record.saw_randomness
+        if self.train:
+            self._try_backward()
         return self
+
+    def _try_backward(self) -> None:
+        try:
+            self.run(self.model)
+        except BurnishError:
+            raise
+        except Exception as error:
+            raise BurnishError(f"The model's backward fails before any optimization: {blame(error)}.") from error
+        finally:
+            self.reset()
 
     def __exit__(self, *_: object) -> None:
         self.reset()
@@ -82,10 +99,20 @@ class Workload:
         torch.clear_autocast_cache()  # it would keep casts of weights that were swapped in
 
     def run(self, model: Model, call: _Call | None = None) -> Any:
-        args, kwargs = call or self.call
-        if not self._is_flat:
-            args, kwargs = tree_map(own_copy, (args, kwargs))
-        return model(*args, **kwargs)
+        outputs = self._forward(model, call or self.call)
+        if not self.train:
+            return outputs
+        return outputs, self._backward(_tensors_in(outputs), self._sources(call or self.call))
+
+    def _forward(self, model: Model, call: _Call) -> Any:
+        args, kwargs = call if self._is_flat else tree_map(own_copy, call)
+        if not self.train:
+            return model(*args, **kwargs)
+        with torch.enable_grad():
+            return model(*args, **kwargs)
+
+    def _sources(self, call: _Call) -> list[torch.Tensor]:
+        return [leaf for leaf in (*self.state, *tree_leaves(call)) if getattr(leaf, "requires_grad", False)]
 
     def race(self, models: Mapping[str, Model], seconds: float) -> dict[str, list[float]]:
         calls = {name: partial(self.run, model) for name, model in models.items()}
@@ -103,7 +130,9 @@ class Workload:
         weights = [tensor for tensor in self.state if isinstance(tensor, Parameter) and self._can_vary(tensor)]
 
         def other_input(leaf: Any) -> Any:
-            return varied(leaf, generator) if self._can_vary(leaf) and not isinstance(leaf, Parameter) else leaf
+            if isinstance(leaf, Parameter) or not self._can_vary(leaf):
+                return leaf
+            return varied(leaf, generator).requires_grad_(leaf.requires_grad)
 
         given = self.check_as_given(models, eager)
         comparisons = dict(given.comparisons)
@@ -126,22 +155,27 @@ class Workload:
         watched = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
 
         def observe(model: Model, call: _Call = call, modes: Sequence[Interceptor] = ()) -> list[torch.Tensor]:
-            """The outputs, and what the call left in the tensors that it wrote."""
+            """The outputs, what the call left in the tensors that it wrote, and the gradients."""
             self.reset()
             try:
                 with intercepted(*modes):
                     results = _tensors_in(self.run(model, call))
                 now = [leaf for leaf in (*self.state, *tree_leaves(call)) if isinstance(leaf, torch.Tensor)]
-                results += [tensor for tensor, original in zip(now, watched, strict=True) if id(original) in written]
-                return [result.detach().clone() if written else result for result in results]
+                changed = [tensor for tensor, original in zip(now, watched, strict=True) if id(original) in written]
+                end = len(results) - gradient_count
+                results[end:end] = changed
+                return [result.detach().clone() if written else result.detach() for result in results]
             finally:
                 journal.undo()
 
         written: set[int] = set()
+        gradient_count = len(self._sources(call)) if self.train else 0
         try:
             observe(self.model, modes=[journal])
             written |= {id(tensor) for tensor in watched if journal.was_written(tensor)}
             eager = observe(self.model if yardstick is None else yardstick, modes=[record, narrowest])
+        except BurnishError:
+            raise
         except Exception as error:
             raise BurnishError(f"The model fails when it is called again: {blame(error)}.") from error
 
@@ -158,15 +192,23 @@ class Workload:
                 break
             except Exception as error:
                 caveat = f"it does not run in float64 ({summarize(error)})"
+
+        def sizes(exact: list[torch.Tensor] | None) -> list[float]:
+            first = len(eager) - gradient_count
+            return [0.0] * first + least_sizes(eager[first:], exact and exact[first:])
+
         judge = partial(compare, strict=False, arithmetic=narrowest.dtype)
-        if exact is not None and (len(exact) != len(eager) or not judge(eager, eager, exact).conclusive):
-            caveat = "eager itself is far from float64 on these inputs"
+        if exact is not None and (
+            len(exact) != len(eager) or not judge(eager, eager, exact, least_sizes=sizes(exact)).conclusive
+        ):
+            exact, caveat = None, "eager itself is far from float64 on these inputs"
+        judge = partial(judge, least_sizes=sizes(exact))
 
         comparisons = {}
         for name, model in models.items():
             try:
                 results = observe(model)
-                comparisons[name] = judge(results, eager, None if caveat else exact)
+                comparisons[name] = judge(results, eager, exact)
             except Exception as error:
                 comparisons[name] = Comparison(f"it raised {summarize(error)}")
         self.reset()
@@ -208,7 +250,7 @@ def intercepted(*modes: Interceptor) -> Iterator[None]:
 
 
 def _widened(leaf: Any) -> Any:
-    return widen(leaf) if isinstance(leaf, torch.Tensor) else leaf
+    return widen(leaf).detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf
 
 
 def own_copy(leaf: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from burnish.core.task import Model
 from burnish.core.torch_api import tree_flatten, tree_leaves, tree_unflatten
+from burnish.judge.gradients import cotangent
 from burnish.referee.weights import Place, Weight
 
 GRADIENT = "the gradient of "
@@ -85,12 +86,9 @@ class Caller:
         return {"output": output} if type(output) is torch.Tensor else dict(_named(output, "output"))
 
     def _cotangent(self, name: str, end: torch.Tensor) -> torch.Tensor:
-        """Made by a hash, of values that every float type holds exactly, so that all runs get the same."""
         key = (name, end.shape, end.dtype)
         if key not in self._cotangents:
-            index = torch.arange(end.numel(), device=end.device).add_(self._seed + sum(name.encode()))
-            hashed = index.mul_(2654435761).bitwise_xor_(index >> 15).mul_(2246822519).bitwise_right_shift_(17)
-            self._cotangents[key] = hashed.remainder_(127).sub_(63).to(end.dtype).div_(64).view(end.shape)
+            self._cotangents[key] = cotangent(end, self._seed + sum(name.encode()))
         return self._cotangents[key]
 
 

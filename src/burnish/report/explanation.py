@@ -47,7 +47,7 @@ def explain(model: object) -> Explanation:
 
 def _sections(summary: Summary, calls: Mapping[str, int]) -> Iterator[RenderableType]:
     yield Text(summary.headline, "bold green" if summary.status == "improved" else "bold")
-    settings = ["TF32 allowed" * summary.tf32, "frozen weights" * summary.frozen]
+    settings = ["TF32 allowed" * summary.tf32, "frozen weights" * summary.frozen, "with the backward" * summary.train]
     yield Text("; ".join(filter(None, [summary.card, summary.software, *settings, ", ".join(summary.inputs)])), "dim")
 
     sides = _table("Whole model", "ms", "peak MB", "error", "eager's", "")
