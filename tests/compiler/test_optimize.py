@@ -4,16 +4,19 @@ import copy
 import json
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor import cudagraph_trees
 
 import burnish
 from burnish.compiler import confirm, planning
 from burnish.compiler.partition import Site
 from burnish.compiler.rules import Rewrite, find_rewrites
+from burnish.compiler.variants import Variant
 from burnish.search.tuner import Tuner
 
 from support.models import Pooled, optimize, pooled
@@ -69,6 +72,36 @@ def test_other_calls_are_right_and_counted(optimized):
     )
     calls = burnish.explain(fast).to_dict()["calls"]
     assert (calls["other inputs"], calls["gradients"]) == (1, 1)
+
+
+def test_ragged_requests_from_four_threads_are_right_and_stop_compiling(optimized):
+    model, x, fast, _ = optimized
+
+    def request(number):
+        rows = x + number if number % 8 == 0 else x[: 2 + number % 50]
+        with torch.no_grad():
+            torch.testing.assert_close(fast(rows), model(rows), atol=1e-3, rtol=1e-3)
+
+    fast, compiled = optimize(model, (x,))[0], []  # a new one, so that some compile while others run
+    with ThreadPoolExecutor(4) as threads:
+        for _ in range(2):
+            list(threads.map(request, range(200)))
+            compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert compiled[0] == compiled[1]
+
+
+def test_cuda_graphs_take_turns_in_any_thread(device):
+    model, x = nn.Linear(256, 256).to(device), torch.randn(64, 256, device=device)
+    variant = Variant(model, planning.Plan(), cuda_graphs=True)
+
+    def request(number):
+        with torch.no_grad():
+            return variant.forward(model, x + number), model(x + number)
+
+    request(0)
+    with ThreadPoolExecutor(4) as threads:
+        torch.testing.assert_close(*zip(*threads.map(request, range(64)), strict=True))
+        assert threads.submit(lambda: (request(0), cudagraph_trees.get_container(0))[1]).result()
 
 
 def test_a_repeat_tunes_nothing(optimized):

@@ -14,6 +14,7 @@ from burnish.compiler.recipe import Recipe
 from burnish.compiler.variants import Variant, compile_for_any_shapes
 from burnish.core.errors import BurnishError
 from burnish.core.task import Model
+from burnish.core.torch_api import once_no_thread_traces
 
 TUNED, OTHER_INPUTS, GRADIENTS = "tuned", "other inputs", "gradients"
 
@@ -56,9 +57,9 @@ class Runtime:
             warnings.warn(message, stacklevel=5)
         forward = self.variant.forward if how == TUNED else self._others[how]
         if needs_gradients or not grad_enabled:
-            return forward(model, *args, **kwargs)
+            return once_no_thread_traces(forward, (model, *args), kwargs)
         with torch.no_grad():  # changes nothing here, and spares a compilation
-            return forward(model, *args, **kwargs)
+            return once_no_thread_traces(forward, (model, *args), kwargs)
 
     def _needs_gradients(self, model: Any, leaves: Sequence[Any]) -> bool:
         weights: Iterable[Any] | None = model.parameters() if isinstance(model, Module) else self._closure

@@ -14,6 +14,7 @@ from burnish.compiler.identity import graph_key
 from burnish.compiler.kernel_ops import recording_calls
 from burnish.compiler.permissions import NONE, Permissions
 from burnish.compiler.recurrences import lifting
+from burnish.compiler.replays import Replay
 from burnish.compiler.stitch import cache_key, stitch
 from burnish.core import torch_api
 from burnish.core.errors import summarize
@@ -112,19 +113,14 @@ class Variant:
         tf32 = _tf32_for(inputs)
         self.graph_keys.append(graph_key(module, tf32))
         edit, key = self._edit(self.plan, tf32) if self.plan.winners else (None, None)
-        index, owned = len(self._graphs), _owned_outputs(module) if self.cuda_graphs else None
+        index, replay = len(self._graphs), Replay(module) if self.cuda_graphs else None
         modes = self.cuda_graphs, self._eager_random, self.max_autotune
         self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, *modes))
 
         def run(*args: Any) -> Any:
             self._runs += 1
             with self._lease.hold() if self._lease else nullcontext():
-                outputs = self._graphs[index](*args)
-                return (
-                    [each.clone() if copy else each for each, copy in zip(outputs, owned, strict=True)]
-                    if owned
-                    else outputs
-                )
+                return replay(self._graphs[index], args) if replay else self._graphs[index](*args)
 
         return run
 
@@ -152,18 +148,6 @@ def compile_for_any_shapes(model: Model, plan: Plan | None) -> Forward:
 def _tf32_for(inputs: Sequence[Any]) -> Tf32:
     on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
     return tf32_permissions(torch.device("cuda" if on_gpu else "cpu"))
-
-
-def _owned_outputs(module: GraphModule) -> list[bool]:
-    """Which outputs lie in a CUDA graph's memory, which the next replay overwrites. Views of inputs must stay views."""
-
-    def storage(node: Any) -> object:
-        fake = node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
-        return fake.untyped_storage() if isinstance(fake, torch.Tensor) and fake.layout == torch.strided else None
-
-    given = [None, *map(storage, module.graph.find_nodes(op="placeholder"))]
-    outputs = torch_api.tree_leaves(module.graph.output_node().args)
-    return [not any(storage(output) is each for each in given) for output in outputs]
 
 
 @contextmanager

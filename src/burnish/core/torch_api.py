@@ -3,6 +3,9 @@
 import copy
 import functools
 import importlib
+import threading
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
@@ -21,6 +24,7 @@ __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflat
 
 _RECOMPILE_LIMIT = 4096
 _HALF = "burnish_half"
+_trees: dict[str, Any] = {}
 
 
 class Interceptor(TorchDispatchMode):
@@ -308,6 +312,29 @@ def _editing(edit: Callable[[Graph], object], key: str | None) -> dict[str, Any]
 
     options: dict[str, Any] = {"joint_custom_pre_pass": EditWhole()}
     return options | {"custom_partitioner_fn": EditHalves()} if torch.is_grad_enabled() else options
+
+
+def once_no_thread_traces(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call compiled code. Dynamo refuses to start it while any thread traces, as one does that compiles."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        has_started = len(traceback.extract_tb(error.__traceback__)) > 3  # this frame, a wrapper's and Dynamo's
+        if has_started or "using FX to symbolically trace" not in str(error):
+            raise
+    from torch._dynamo.convert_frame import compile_lock
+
+    with compile_lock:
+        return function(*args, **kwargs)
+
+
+def join_cuda_graph_trees() -> None:
+    """Inductor keeps its CUDA graphs' managers for the thread that first imported it, and fails in any other."""
+    local = vars(importlib.import_module("torch._inductor.cudagraph_trees").local)
+    if "tree_manager_containers" not in local:
+        local.update(_trees or {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)})
+    if not _trees:
+        _trees.update(local)
 
 
 def roomy_recompile_limits() -> AbstractContextManager[Any]:

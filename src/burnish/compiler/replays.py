@@ -1,0 +1,46 @@
+"""What a call of a CUDA graph owes its caller, whose memory all graphs of the process share."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from burnish.core import torch_api
+
+_turn = threading.RLock()
+_last_streams: dict[int, torch.cuda.Stream] = {}
+
+
+class Replay:
+    """Calls a compiled graph, one thread and one stream at a time, and copies the outputs that the next overwrites."""
+
+    def __init__(self, module: GraphModule) -> None:
+        def storage(node: Any) -> object:
+            fake = _example(node)
+            return fake.untyped_storage() if fake is not None and fake.layout == torch.strided else None
+
+        given = [None, *map(storage, module.graph.find_nodes(op="placeholder"))]
+        outputs = torch_api.tree_leaves(module.graph.output_node().args)
+        # Views of inputs must stay views.
+        self._is_owned = [not any(storage(output) is each for each in given) for output in outputs]
+        fakes = (fake for node in module.graph.nodes if (fake := _example(node)) is not None)
+        self._device = next((fake.device for fake in fakes if fake.is_cuda), None)
+
+    def __call__(self, graph: Callable[..., Any], args: Sequence[Any]) -> Any:
+        with _turn:
+            torch_api.join_cuda_graph_trees()
+            if self._device is not None:
+                stream = torch.cuda.current_stream(self._device)
+                if (last := _last_streams.get(self._device.index, stream)) != stream:
+                    stream.wait_stream(last)
+                _last_streams[self._device.index] = stream
+            outputs = graph(*args)
+            pairs = zip(outputs, self._is_owned, strict=True) if self._is_owned else ()
+            return [each.clone() if is_owned else each for each, is_owned in pairs] or outputs
+
+
+def _example(node: Any) -> torch.Tensor | None:
+    fake = node.meta.get("example_value") if isinstance(node, Node) else None
+    return fake if isinstance(fake, torch.Tensor) else None
