@@ -165,6 +165,16 @@ def test_the_first_choice_fits_every_card(card):
     assert len(binaries) == 5 and not any(binary.objection(card) for binary in binaries)
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_phase_without_taps_compiles_and_gives_the_bias(padding, device):
+    settings = {"transposed": True, "stride": 2, "dilation": 2, "padding": padding}
+    found = region(meta(2, 32, 16, 16), meta(32, 64, 3, 3), tf32=Tf32.CUDNN, **settings)
+    assert build(proposed(found, HOPPER)[0], found.problem.inputs, HOPPER.arch)
+    found = region(meta(1, 16, 4, 5, dtype=FP16), meta(16, 8, 3, 3, dtype=FP16), **settings)
+    assert "pairs" in (candidate := proposed(found, card_for(device))[0]).name
+    assert_accepted(found, candidate, device)
+
+
 @pytest.mark.gpu
 def test_past_2_to_the_31_elements():
     found = region(meta(33, 8, 1024, 1024, dtype=BF16), meta(64, 8, 3, 3, dtype=BF16), padding=1)
