@@ -4,16 +4,19 @@ import copy
 import json
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor import cudagraph_trees
 
 import burnish
 from burnish.compiler import confirm, planning
 from burnish.compiler.partition import Site
 from burnish.compiler.rules import Rewrite, find_rewrites
+from burnish.compiler.variants import Variant
 from burnish.search.tuner import Tuner
 
 from support.models import Pooled, optimize, pooled
@@ -71,6 +74,36 @@ def test_other_calls_are_right_and_counted(optimized):
     assert (calls["other inputs"], calls["gradients"]) == (1, 1)
 
 
+def test_ragged_requests_from_four_threads_are_right_and_stop_compiling(optimized):
+    model, x, fast, _ = optimized
+
+    def request(number):
+        rows = x + number if number % 8 == 0 else x[: 2 + number % 50]
+        with torch.no_grad():
+            torch.testing.assert_close(fast(rows), model(rows), atol=1e-3, rtol=1e-3)
+
+    fast, compiled = optimize(model, (x,))[0], []  # a new one, so that some compile while others run
+    with ThreadPoolExecutor(4) as threads:
+        for _ in range(2):
+            list(threads.map(request, range(200)))
+            compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert compiled[0] == compiled[1]
+
+
+def test_cuda_graphs_take_turns_in_any_thread(device):
+    model, x = nn.Linear(256, 256).to(device), torch.randn(64, 256, device=device)
+    variant = Variant(model, planning.Plan(), cuda_graphs=True)
+
+    def request(number):
+        with torch.no_grad():
+            return variant.forward(model, x + number), model(x + number)
+
+    request(0)
+    with ThreadPoolExecutor(4) as threads:
+        torch.testing.assert_close(*zip(*threads.map(request, range(64)), strict=True))
+        assert threads.submit(lambda: (request(0), cudagraph_trees.get_container(0))[1]).result()
+
+
 def test_a_repeat_tunes_nothing(optimized):
     _, x, fast, _ = optimized
     _, report = optimize(fast, x)
@@ -121,6 +154,20 @@ def test_everything_is_left_as_it_was(device):
     rejections = [side["rejected"] for side in report["sides"]]
     assert rejections == [None, None] + ["Inductor could not use CUDA graphs"] * x.is_cuda  # it mutates its input
     assert 0 < report["sides"][1]["error"] < 1e-5  # dropout was replayed in float64
+
+
+def test_a_forward_that_a_library_has_wrapped_before_and_after():
+    def wrap(module, factor):
+        inner = module.forward
+        module.forward = lambda x: factor * inner(x)
+
+    model, x = pooled()
+    wrap(model, 2)
+    fast, report = optimize(model, (x,))
+    wrap(fast, 3)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), 6 * Pooled.forward(model, x))
+    assert report["status"] == "improved" and burnish.explain(fast).to_dict()["calls"] == {"tuned": 1}
 
 
 def test_a_function_with_a_closure_and_keywords():
@@ -179,7 +226,8 @@ def test_a_winner_that_loses_in_the_whole_model_is_dropped(monkeypatch):
 
 def _replaced(planner, statement):
     entries = {key: entry for key, entry in planner.entries.items() if entry.outcome.winner and not entry.dropped}
-    return planning.Plan({key: edited(entry.problem, statement) for key, entry in entries.items()})
+    problems = {key: entry.problem for key, entry in entries.items()}
+    return planning.Plan({key: edited(problem, statement) for key, problem in problems.items()}, None, problems)
 
 
 def test_a_winner_that_fails_on_the_models_activations_yields_to_its_runner_up(monkeypatch, home):
@@ -254,10 +302,12 @@ def test_the_torch_compile_backend(device, capsys):
         ((Pooled, ()), {}, "not the class Pooled"),
         ((Pooled(4), {"x": 1}), {}, "keyword arguments as `kwargs`"),
         ((Pooled(4), torch.ones(2, 4)), {"budget": -1}, "0 or more"),
-        ((Pooled(4), torch.ones(2, 4)), {"train": True}, "Leave `train` out"),
+        ((Pooled(4), torch.ones(2, 4)), {"dynamic_shapes": [{0: "n"}]}, "Leave `dynamic_shapes` out"),
+        ((Pooled(4), torch.ones(2, 4)), {"train": True, "freeze": True}, "does not go with `freeze`"),
+        ((torch.sin, torch.ones(2, 4)), {"train": True}, "there is no backward"),
         ((Pooled(4), torch.ones(2, 4)), {"precision": "int8"}, "strict, tf32, bf16, fp8, not 'int8'"),
         ((Pooled(4), torch.ones(2, 4)), {"quality": 0.9}, "must be a function"),
-        ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*test_optimize.py:\d+"),
+        ((Pooled(4), torch.ones(2, 5)), {}, r"fails on its inputs.*cannot be multiplied.*models.py:\d+"),
         ((Pooled(4), torch.ones(2, 4, device="meta")), {}, "on the CPU or on one NVIDIA GPU"),
         ((nn.LazyLinear(4), torch.ones(2, 4)), {}, "Call it once"),
     ],

@@ -7,21 +7,8 @@ import torch
 import transformers
 
 import burnish
-from burnish.compiler.confirm import Contest
 
-from support.models import optimize
-
-
-@pytest.fixture(autouse=True)
-def _compile_whoever_wins(monkeypatch):
-    """On a busy CPU eager may win the race, and other calls then rightly run eagerly."""
-    monkeypatch.setattr(Contest, "may_compile", True)
-
-
-def tiny_llama():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
-    return transformers.LlamaForCausalLM(config).eval()
+from support.models import optimize, tiny_llama
 
 
 def with_compiled_calls(call):

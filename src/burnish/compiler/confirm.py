@@ -24,6 +24,7 @@ from burnish.judge.workload import Workload
 
 _RACE_S = (0.5, 2.0, 4.0)
 _MOST_ATTEMPTS = 3
+_CLEARLY = 1.1  # a smaller lead on the example says nothing about other calls
 
 
 @dataclass(eq=False)
@@ -80,11 +81,11 @@ class Contest:
 
     @property
     def may_compile(self) -> bool:
-        """Whether Inductor can be trusted with other calls: its code was right, and the result's or as fast."""
+        """Whether Inductor can be trusted with other calls: its code was right, and not clearly slower than eager."""
         result = self.winner or self.baseline
         precision = result.variant.permissions.precision
         return any(
-            result.variant.plan is not None or not is_gain(speedup(side.times, result.times))
+            result.variant.plan is not None or speedup(side.times, result.times).low < _CLEARLY
             for side in self.baselines
             if side.variant.plan is not None and side.variant.permissions.precision == precision
             if side.times and not side.fault
@@ -120,7 +121,9 @@ class Contest:
         make = partial(Variant, self._workload.model, plan, max_autotune=max_autotune, permissions=permissions)
         twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
-        for cuda_graphs in (False, True) if self._workload.device.type == "cuda" else (False,):
+        # A replay overwrites the last gradients, which would break their accumulation.
+        may_replay = self._workload.device.type == "cuda" and not self._workload.train
+        for cuda_graphs in (False, True) if may_replay else (False,):
             variant = make(cuda_graphs)
             self._progress(f"compiling {variant.name}")
             fault = twin_fault or (sides[0].fault if sides else None) or variant.warm_up(self._workload, self._lease)
