@@ -1,16 +1,16 @@
-"""A sliding maximum. Doubling the window does a hundredth of the comparisons, a gain that no noise can hide."""
+"""A sliding maximum. Doubling the window saves more than a busy machine's time slices, so no noise hides it."""
 
 PROBLEM = """\
 import torch
 class Model(torch.nn.Module):
     def forward(self, x):
-        return torch.nn.functional.max_pool2d(x, (1, 2048), 1)
-def get_inputs(): return [torch.randn(1, 1, 3, 4096)]
+        return torch.nn.functional.max_pool2d(x, (1, 8192), 1)
+def get_inputs(): return [torch.randn(1, 1, 2, 12288)]
 """
 _DOUBLING = """\
 import torch
 def doubled(x):
-    for power in range(11):
+    for power in range(13):
         x = torch.maximum(x[..., : -(2**power)], x[..., 2**power :])
     return x
 """
