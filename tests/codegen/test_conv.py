@@ -165,6 +165,15 @@ def test_the_first_choice_fits_every_card(card):
     assert len(binaries) == 5 and not any(binary.objection(card) for binary in binaries)
 
 
+@pytest.mark.parametrize("stride", [2, 4])
+def test_phases_without_taps_compile_and_give_the_bias(stride, device):
+    settings = {"transposed": True, "stride": stride, "dilation": 2, "padding": 1}
+    found = region(meta(2, 32, 16, 32, 32), meta(32, 64, 3, 3, 3), tf32=Tf32.CUDNN, **settings)
+    assert build(proposed(found, HOPPER)[0], found.problem.inputs, HOPPER.arch)
+    found = region(meta(1, 16, 4, 5, dtype=FP16), meta(16, 8, 3, 3, dtype=FP16), **settings)
+    assert_accepted(found, proposed(found, card_for(device))[0], device)
+
+
 @pytest.mark.gpu
 def test_past_2_to_the_31_elements():
     found = region(meta(33, 8, 1024, 1024, dtype=BF16), meta(64, 8, 3, 3, dtype=BF16), padding=1)
