@@ -61,8 +61,17 @@ def test_a_broadcast_that_grows_the_result_is_not_an_epilogue():
     assert titles(lambda x, w, b: (x @ w).unsqueeze(1) + b, meta(4, 5), meta(5, 6), meta(3, 6)) == ["fp32 4x6x5"]
 
 
-def test_attention_is_left_to_inductors_fusion():
-    assert titles(lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v, *(meta(2, 8, 4) for _ in range(3))) == []
+def test_attention_is_one_region():
+    (title,) = titles(lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v, *(meta(2, 8, 4) for _ in range(3)))
+    assert title.startswith("fp32 2x8x8x4 2x8x4x8")
+
+
+def test_attention_that_the_template_declines_is_left_whole_to_inductor():
+    def function(q, k, v):
+        weights = (q @ k.mT / 2).softmax(-1)
+        return weights @ v, weights
+
+    assert titles(function, *(meta(2, 8, 4) for _ in range(3))) == []
 
 
 def test_float64_and_empty_products_are_left_alone():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from burnish.codegen.attention import propose as attention
 from burnish.codegen.conv import propose as convolution
 from burnish.codegen.matmul import propose as matmul
 from burnish.codegen.pointwise import is_pointwise
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 _LONGEST_SOFTMAX = 48  # nodes between attention's two products, with scaling, masking and casts
 
 TEMPLATES: tuple[Template, ...] = tuple(
-    each.TEMPLATE for each in (recurrence, matmul, convolution, scan, reduction, pooling)
+    each.TEMPLATE for each in (recurrence, attention, matmul, convolution, scan, reduction, pooling)
 )
 """Each chooses among the nodes that those before it have left."""
 
@@ -37,13 +38,15 @@ class Site:
 
 
 def partition(graph: Graph, tf32: Tf32) -> list[Site]:
-    products = filter(None, map(Product.of, graph.nodes))
-    taken = random_work(graph) | {node for product in products for node in _attention_from(product)}
-    return [
-        Site(template, tuple(Region(tuple(nodes), tf32) for nodes in choices))
-        for template in TEMPLATES
-        for choices in template.find(graph, taken)
-    ]
+    """The graph may gain nodes: each attention gets its own copy of the masks and views that it shares."""
+    taken, sites = random_work(graph), []
+    for template in TEMPLATES:
+        for choices in template.find(graph, taken):
+            sites.append(Site(template, tuple(Region(tuple(nodes), tf32) for nodes in choices)))
+        if template is attention.TEMPLATE:  # what it has declined, no later template may take apart
+            products = [product for product in map(Product.of, graph.nodes) if product and product.node not in taken]
+            taken.update(node for product in products for node in _attention_from(product))
+    return sites
 
 
 def random_work(graph: Graph) -> set[Node]:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from burnish.core.cost import Cost
+from burnish.core.fused_attention import FusedAttention
 from burnish.core.graphs import Product, arguments, inputs_of, is_reshape, outputs_of, shape, value
 from burnish.core.nouns import Problem
 from burnish.core.precision import Tf32
@@ -41,9 +42,13 @@ class Region:
         flops = {node: count for node in self.nodes if (count := _flops(node))}
         dtype = value(next(iter(flops)).all_input_nodes[0]).dtype if flops else outputs[0].dtype
         cost = Cost(sum(spec.nbytes for spec in inputs + outputs), sum(flops.values()), dtype)
-        tf32 = self.tf32 if flops and dtype is torch.float32 else Tf32.NONE
+        fused = list(filter(None, map(FusedAttention.of, self.nodes)))  # whose kernels ignore both permissions
+        tf32 = self.tf32 if flops and dtype is torch.float32 and not fused else Tf32.NONE
         tf32 &= ~Tf32.CUDNN if all(map(Product.of, flops)) else tf32
-        finite = tuple(index for index, node in enumerate(self.inputs) if _meets_padding(node, self.nodes))
+        skipped = {source for call in fused for source in _partly_read(call, self.nodes)}
+        finite = tuple(
+            index for index, node in enumerate(self.inputs) if node in skipped or _meets_padding(node, self.nodes)
+        )
         source = as_source(self.inputs, self.nodes, self.outputs)
         return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype), finite)
 
@@ -54,8 +59,18 @@ def _meets_padding(weight: Node, nodes: Sequence[Node]) -> bool:
     return any(each["weight"] is weight and (each["transposed"] or any(each["padding"])) for each in convolutions)
 
 
+def _partly_read(call: FusedAttention[Node], nodes: Sequence[Node]) -> list[Node]:
+    """The source of causal attention's values. Each of PyTorch's kernels multiplies other unseen ones by zero."""
+    source = call.value
+    while source in nodes:
+        source = source.all_input_nodes[0]
+    return [] if call.diagonal is None else [source]
+
+
 def _flops(node: Node) -> int:
-    """Of a product, a convolution, or a custom op that has told PyTorch's FLOP counter its formula."""
+    """Of a product, a convolution, attention, or a custom op that has told PyTorch's FLOP counter its formula."""
+    if call := FusedAttention.of(node):  # that counter refuses grouped heads, and counts what a causal mask hides
+        return call.flops
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     return count_flops(node.target, args, kwargs, node.meta["val"])
 
@@ -83,6 +98,9 @@ def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:
         elif node.target is torch.ops.aten.convolution.default:
             operands = ("x".join(map(str, shape(each))) for each in node.all_input_nodes[:2])
             products.append("conv " + " by ".join(operands))
+        elif call := FusedAttention.of(node):
+            operands = ("x".join(map(str, shape(each))) for each in (call.query, call.key))
+            products.append("causal " * (call.diagonal is not None) + "attention " + " on ".join(operands))
         elif not is_reshape(node) and node.target not in _SILENT_OPS:
             ops.append(getattr(node.target, "_opname", str(node.target)))
     ops = list(dict.fromkeys(ops))

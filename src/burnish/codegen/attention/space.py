@@ -1,0 +1,111 @@
+"""The few tilings that are worth compiling for an attention region."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from burnish.codegen.attention.match import WIDEST_HEAD
+from burnish.codegen.attention.offsets import descriptor
+from burnish.codegen.attention.spec import Attention
+from burnish.codegen.attention.tiling import Arithmetic, Tiling
+from burnish.codegen.sizes import cdiv, next_power_of_2
+from burnish.core.device import Card
+
+_MOST_CANDIDATES, _MOST_SHAPES = 8, 5
+_LEAST_TILE = 16  # of a tensor core's product
+_TILE_REGISTERS = 164  # of a thread's 255. Addresses, statistics and operands on their way take the others
+_LEAST_STEPS = 4  # of one part of the keys: with fewer, its loads never fill the pipeline
+_MOST_SPLITS = 64
+_LEAST_SKIPPED = 0.2  # of all scores. The proof reads the values once more, which less would not repay
+_LEAST_SUMMARIZED = 256  # positions and keys. For fewer, a summary's three launches take longer than the blocks
+
+# Rows, keys, warps and stages. Four warps are one wgmma of 64 rows. Eight share each block of keys between two, and
+# with four an SM holds two programs, so that one's softmax runs under the other's products.
+_SHAPES = [
+    (128, 128, 8, 3),
+    (128, 64, 8, 3),
+    (64, 64, 4, 3),
+    (64, 128, 4, 2),
+    (128, 64, 4, 3),
+    (128, 32, 8, 3),
+    (64, 32, 4, 3),
+    (64, 16, 4, 2),
+    (32, 32, 4, 2),
+    (32, 16, 4, 2),
+    (16, 16, 4, 2),
+]
+# For few rows the keys stream from memory, so what counts is the bytes in flight.
+_STREAMING_SHAPES = [(64, 4, 3), (128, 4, 3), (32, 4, 4), (64, 4, 2), (32, 4, 2), (16, 4, 2)]
+
+
+def tilings(attention: Attention, card: Card) -> list[Tiling]:
+    """Best guess first: a few shapes, and then the first of them with each setting changed."""
+    fitted = (_fitted(each, attention, card) for each in _shapes(attention, card))
+    shapes = list(dict.fromkeys(_shared_out(each, attention, card) for each in fitted if each))[:_MOST_SHAPES]
+    varied = [each for each in _variations(shapes, attention) if _fitted(each, attention, card) == each]
+    return list(dict.fromkeys([*shapes[:3], *varied[:3], *shapes[3:], *varied[3:]]))[:_MOST_CANDIDATES]
+
+
+def _shapes(attention: Attention, card: Card) -> Iterator[Tiling]:
+    widest = WIDEST_HEAD * 2 // attention.dtype.itemsize
+    rows, keys, depth, width = map(_padded, (attention.rows, attention.keys, attention.depth, attention.width))
+    depth, width = depth if depth <= widest else widest // 4, min(width, widest)
+    arithmetic: Arithmetic = "" if attention.dtype is not torch.float32 else "tf32" if attention.tf32 else "tf32x3"
+    tma = card.has_tma and all(descriptor(attention, each) for each in (attention.match.key, attention.match.value))
+    for block_m, block_n, warps, stages in _SHAPES if rows >= 64 else [(rows, *each) for each in _STREAMING_SHAPES]:
+        if block_m <= rows:
+            yield Tiling(block_m, min(block_n, keys), depth, width, warps, stages, arithmetic=arithmetic, tma=tma)
+
+
+def _padded(size: int) -> int:
+    return max(_LEAST_TILE, next_power_of_2(size))
+
+
+def _fitted(tiling: Tiling, attention: Attention, card: Card) -> Tiling | None:
+    """With as many of its stages as fit."""
+    if tiling.registers(attention) > _TILE_REGISTERS:
+        return None
+    choices = (replace(tiling, stages=stages) for stages in range(tiling.stages, 1, -1))
+    return next((each for each in choices if each.shared_bytes(attention) <= card.shared_bytes), None)
+
+
+def _shared_out(tiling: Tiling, attention: Attention, card: Card) -> Tiling:
+    """With the keys split if the tiles alone would leave SMs idle, and otherwise skipping if that may pay."""
+    tiles, blocks = tiling.tiles(attention), cdiv(attention.keys, tiling.block_n)
+    is_streaming = attention.rows <= tiling.block_m  # then an SM holds several programs, and needs them
+    if tiles * 2 <= card.processors * (4 if is_streaming else 1):
+        splits = min(card.processors * (4 if is_streaming else 1) // tiles, blocks // _LEAST_STEPS, _MOST_SPLITS)
+        if splits > 1:
+            return replace(tiling, splits=cdiv(blocks, cdiv(blocks, splits)))
+    return replace(tiling, skip=_is_worth_skipping(tiling, attention))
+
+
+def _is_worth_skipping(tiling: Tiling, attention: Attention) -> bool:
+    """The tuner cannot tell for a mask that is a tensor, since it times drawn ones, which hide no block."""
+    band, keys = attention.band, attention.keys
+    if attention.mask is None:
+        return False
+    if band is None:
+        return min(attention.rows, keys) >= _LEAST_SUMMARIZED
+    if attention.match.may_ignore_unseen_values or not (band.firsts or band.ends):
+        return True
+    starts, blocks, visited = range(0, attention.rows, tiling.block_m), cdiv(keys, tiling.block_n), 0
+    for start in starts:
+        ends = start, min(start + tiling.block_m, attention.rows) - 1
+        first, last = (band.seen(row // attention.rows_alike, keys) for row in ends)
+        visited += max(0, cdiv(last.stop, tiling.block_n) - first.start // tiling.block_n)
+    return len(starts) > 1 and visited <= (1 - _LEAST_SKIPPED) * len(starts) * blocks
+
+
+def _variations(shapes: list[Tiling], attention: Attention) -> Iterator[Tiling]:
+    for best in shapes[:1]:
+        if best.arithmetic == "tf32x3":
+            yield from (replace(each, arithmetic="bf16x6") for each in shapes[:2])
+        if best.splits > 1:
+            blocks = cdiv(attention.keys, best.block_n)
+            yield replace(best, splits=cdiv(blocks, cdiv(blocks, best.splits // 2)))
+        elif attention.keys > _LEAST_STEPS * best.block_n:
+            yield replace(best, lazy=True)
+        yield replace(best, tma=False)
+        yield replace(best, stages=2)

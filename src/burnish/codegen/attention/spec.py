@@ -1,0 +1,116 @@
+"""A region as the kernels see it: heads, each with its own keys and values and the rows that attend to them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from burnish.codegen.attention import digits
+from burnish.codegen.attention.digits import Address, Dim
+from burnish.codegen.attention.masks import Band, Mask, band_of, separate
+from burnish.codegen.attention.match import Match, match
+from burnish.codegen.attention.terms import Term, bound, is_zero
+from burnish.core.graphs import inputs_of, value
+from burnish.core.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Attention:
+    match: Match
+    inputs: tuple[Node, ...]
+    head_axes: Dim
+    """The digits of the query index that lead to other keys or values."""
+    row_axes: Dim
+    """The others: positions, and the query heads of a group. Those that the mask depends on come first."""
+    mask: Mask | None
+    """If blocks can be skipped."""
+    band: Band | None
+    """If the mask is one. Any other is summarized at each call."""
+    tf32: bool
+
+    @property
+    def heads(self) -> int:
+        return math.prod(axis.size for axis in self.head_axes)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(axis.size for axis in self.row_axes)
+
+    @property
+    def keys(self) -> int:
+        return self.match.sizes[2]
+
+    @property
+    def depth(self) -> int:
+        return self.match.sizes[3]
+
+    @property
+    def width(self) -> int:
+        return self.match.sizes[4]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.match.dtype
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        return [TensorSpec.of(value(node)) for node in self.inputs]
+
+    @property
+    def rows_alike(self) -> int:
+        """How many rows in a run have the same mask."""
+        masked = axes_of(self.mask.level, self.row_axes) if self.mask else ()
+        return self.rows // math.prod(axis.size for axis in masked)
+
+    def tensor(self, node: Node | None) -> str:
+        assert node is not None
+        return f"in{self.inputs.index(node)}"
+
+
+def describe(nodes: Sequence[Node], tf32: bool = False) -> Attention | None:
+    inside, inputs = set(nodes), inputs_of(nodes)
+    found = next(filter(None, (match(node, inside.__contains__) for node in reversed(nodes))), None)
+    if found is None:
+        return None
+    read = [each.node for each in (found.query, found.key, found.value)]
+    if not set(inputs).issuperset([*read, *(each.tensor for each in found.score.leaves("load"))]):
+        return None
+    return arrange(found, inputs, tf32)
+
+
+def arrange(found: Match, inputs: Sequence[Node] = (), tf32: bool = False) -> Attention | None:
+    """None if its tensors cut the queries in ways that do not nest, such as keys in pairs and values in threes."""
+    batch, rows, keys, _, _ = found.sizes
+    addresses = [each.address for each in (found.query, found.key, found.value, found.result)]
+    addresses += [part.address for part in found.score.parts]
+    known = [*digits.whole("query", rows), *(digit for address in addresses for digit, _ in address)]
+    if (axes := digits.cut("query", batch * rows, known)) is None:
+        return None
+    head_axes = _along(found.key.address + found.value.address, axes)
+    row_axes = tuple(axis for axis in axes if axis not in head_axes)
+    attention = Attention(found, tuple(inputs), head_axes, row_axes, None, None, tf32 and found.dtype is torch.float32)
+
+    def is_cheap(term: Term) -> bool:
+        """A tensor that differs from head to head is a bias, and summarizing it would cost as much as applying it."""
+        return not any(_along(each.address, axes[-2:-1]) for each in term.leaves("load"))
+
+    mask = separate(found.score, is_cheap)
+    if is_zero(mask.level) or (mask.is_added and bound(mask.rest, lambda leaf: leaf) is None):
+        return attention
+    masked = axes_of(mask.level, row_axes)
+    band = band_of(mask.level, keys)
+    if band and band.position and digits.joined(masked) != (band.position,):
+        band = None
+    row_axes = (*masked, *(axis for axis in row_axes if axis not in masked))
+    return replace(attention, row_axes=row_axes, mask=mask, band=band)
+
+
+def axes_of(term: Term, axes: Dim) -> Dim:
+    """Those along which the term varies."""
+    return _along(tuple(each for part in term.parts for each in part.address), axes)
+
+
+def _along(address: Address, axes: Dim) -> Dim:
+    return tuple(axis for axis in axes if any(digit.holds(axis) for digit, _ in address))

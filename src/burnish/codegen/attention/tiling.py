@@ -1,0 +1,75 @@
+"""The settings of one attention kernel, and the resources that follow from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from burnish.codegen.attention.spec import Attention
+from burnish.codegen.sizes import cdiv
+from burnish.core.graphs import value
+
+_SCRATCH_BYTES = 2048  # barriers, and reductions across warps
+
+Arithmetic = Literal["", "tf32", "tf32x3", "bf16x6"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block_m: int
+    """Rows that one program takes."""
+    block_n: int
+    """Keys in one step."""
+    block_d: int
+    """If the depth is more, each step loops over it and loads the queries again."""
+    block_e: int
+    """If the width is more, several programs compute the same scores."""
+    warps: int
+    stages: int
+    splits: int = 1
+    """Programs that share a tile's keys. A second kernel merges their results, in a fixed order."""
+    arithmetic: Arithmetic = ""
+    """How float32 operands are multiplied."""
+    tma: bool = False
+    skip: bool = False
+    """Leave out the blocks that the mask hides, and the mask in those that it does not touch."""
+    lazy: bool = False
+    """Rescale the sums only when some row's maximum has grown by much, as FlashAttention-4 does."""
+
+    def __str__(self) -> str:
+        flags = [self.arithmetic, *(name for name in ("tma", "skip", "lazy") if getattr(self, name))]
+        flags.append(f"split-kv{self.splits}" if self.splits > 1 else "")
+        tile = f"{self.block_m}x{self.block_n}x{self.block_d}x{self.block_e}"
+        return " ".join(filter(None, ["attention", tile, f"w{self.warps}", f"s{self.stages}", *flags]))
+
+    def tiles(self, attention: Attention) -> int:
+        """Programs for one part of the keys."""
+        return attention.heads * cdiv(attention.rows, self.block_m) * cdiv(attention.width, self.block_e)
+
+    def shared_bytes(self, attention: Attention) -> int:
+        """An estimate from above: the queries, the stages, and what passes through on its way to another layout."""
+        itemsize, scores = attention.dtype.itemsize, self.block_m * self.block_n
+        queries, step = self.block_m * self.block_d * itemsize, self.block_n * (self.block_d + self.block_e) * itemsize
+        sides = _tile_itemsizes(attention)
+        stage = step + scores * sum(sides) + queries * (self.block_d < attention.depth)
+        if attention.dtype is torch.float32:  # operands go through registers, and their pieces come back
+            pieces = {"tf32x3": 2, "bf16x6": 1.5}.get(self.arithmetic, 1)
+            return int(max(self.stages - 1, 1) * stage + pieces * (queries + step)) + scores * itemsize + _SCRATCH_BYTES
+        return queries + self.stages * stage + _SCRATCH_BYTES
+
+    def registers(self, attention: Attention) -> float:
+        """Those of one thread that hold tiles: the sums, the scores, the weights, and each tile of a bias."""
+        is_float32 = attention.dtype is torch.float32
+        scores = self.block_m * self.block_n * ((3 if is_float32 else 1) + len(_tile_itemsizes(attention)) / 2)
+        sums = self.block_m * self.block_e * (2 if is_float32 else 1)
+        return (scores + sums) / (32 * self.warps)
+
+
+def _tile_itemsizes(attention: Attention) -> list[int]:
+    """Of the tensors that give each score a number of its own."""
+    loads = attention.match.score.leaves("load")
+    return [
+        value(each.tensor).itemsize
+        for each in loads
+        if each.tensor and {digit.index for digit, _ in each.address} == {"query", "key"}
+    ]

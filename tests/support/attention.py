@@ -1,0 +1,94 @@
+"""Attention written in plain PyTorch, and its regions and kernels."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from burnish.codegen.attention import propose
+from burnish.codegen.attention.offsets import descriptor
+from burnish.codegen.attention.render import render
+from burnish.codegen.attention.spec import describe
+from burnish.codegen.attention.tiling import Tiling
+from burnish.codegen.sizes import next_power_of_2
+from burnish.compiler.partition import partition
+from burnish.core.nouns import Candidate
+from burnish.core.precision import Tf32
+
+from support.graphs import HOPPER, trace
+
+
+def repeated(x, heads):
+    """Each key head once for every query head of its group."""
+    batch, own, length, size = x.shape
+    return x[:, :, None].expand(batch, own, heads // own, length, size).reshape(batch, heads, length, size)
+
+
+def attend(change=lambda scores: scores):
+    """Over [batch, heads, length, size]. `change` takes the scaled scores and any further arguments."""
+
+    def function(q, k, v, *sides):
+        scores = change(q @ repeated(k, q.shape[1]).mT / math.sqrt(q.shape[-1]), *sides)
+        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+        return (weights @ repeated(v, q.shape[1])).transpose(1, 2).contiguous()
+
+    return function
+
+
+def distance(scores):
+    """How far each key lies behind each query, the last query being at the last key."""
+    queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return queries[:, None] + (len(keys) - len(queries)) - keys
+
+
+def lowest(scores):
+    return torch.finfo(scores.dtype).min
+
+
+def causal(scores):
+    return scores.masked_fill(distance(scores) < 0, -math.inf)
+
+
+def added_causal(scores):
+    return scores + torch.where(distance(scores) >= 0, scores.new_zeros(()), lowest(scores))
+
+
+def window(size):
+    return lambda scores: scores.masked_fill((distance(scores) < 0) | (distance(scores) >= size), -math.inf)
+
+
+def soft_cap(scores):
+    return 5 * (scores / 5).tanh()
+
+
+def alibi(scores):
+    slopes = torch.exp2(-torch.arange(1, scores.shape[1] + 1, device=scores.device).float())
+    return scores - (slopes[:, None, None] * distance(scores).abs()).to(scores.dtype)
+
+
+def operands(batch, heads, key_heads, queries, keys, depth, width=None, dtype=torch.float32, device="meta"):
+    """As projections leave them: each position's heads lie together."""
+    shapes = (queries, heads, depth), (keys, key_heads, depth), (keys, key_heads, width or depth)
+    return [torch.empty(batch, *shape, dtype=dtype, device=device).transpose(1, 2) for shape in shapes]
+
+
+def regions_in(graph, tf32=Tf32.NONE):
+    return [site.regions[0] for site in partition(graph, tf32) if site.template is propose.TEMPLATE]
+
+
+def region_of(function, *tensors, tf32=Tf32.NONE):
+    (region,) = regions_in(trace(function, *tensors).graph, tf32)
+    return region
+
+
+def small_kernel(region, **settings):
+    """With tiles so small that a quick test has several, skipping and using descriptors wherever it can."""
+    attention = describe(region.nodes)
+    depth, width = (max(16, next_power_of_2(size)) for size in (attention.depth, attention.width))
+    tiling = Tiling(16, 16, depth, width, 4, 2, arithmetic="tf32x3" if attention.dtype is torch.float32 else "")
+    tiling = replace(tiling, **{"tma": True} | settings)
+    can_describe = all(descriptor(attention, each) for each in (attention.match.key, attention.match.value))
+    has_tma = not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] >= 9
+    skip = settings.get("skip", True) and attention.mask is not None and tiling.splits == 1
+    tiling = replace(tiling, tma=tiling.tma and can_describe and has_tma, skip=skip)
+    return Candidate(str(tiling), "kernel", render(attention, tiling, HOPPER))
