@@ -62,6 +62,7 @@ CHANGES = {
     "two-sided-window": (lambda scores: scores.masked_fill(distance(scores).abs() > 9, lowest(scores)), []),
     "soft-cap": (lambda scores: added_causal(soft_cap(scores)), []),
     "alibi": (lambda scores: causal(alibi(scores)), []),
+    "added-alibi": (lambda scores: added_causal(alibi(scores)), []),
     "bias": (lambda scores, bias: scores + bias, ["1hqk"]),
     "bias-and-causal": (lambda scores, bias: added_causal(scores + bias), ["1hqk"]),
     "added-mask": (lambda scores, mask: scores + mask, ["b1qk"]),

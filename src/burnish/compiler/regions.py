@@ -49,8 +49,13 @@ class Region:
         finite = tuple(
             index for index, node in enumerate(self.inputs) if node in skipped or _meets_padding(node, self.nodes)
         )
-        source = as_source(self.inputs, self.nodes, self.outputs)
+        source = as_source(self.inputs, self.nodes, self.outputs, frees=len(flops) > 1 and self._outgrows(cost.nbytes))
         return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype), finite)
+
+    def _outgrows(self, nbytes: int) -> bool:
+        """Attention's scores do, and a dozen float64 copies of them would not fit on the card."""
+        values = (node.meta["val"] for node in self.nodes)
+        return any(isinstance(each, torch.Tensor) and each.nbytes > nbytes for each in values)
 
 
 def _meets_padding(weight: Node, nodes: Sequence[Node]) -> bool:
@@ -75,8 +80,11 @@ def _flops(node: Node) -> int:
     return count_flops(node.target, args, kwargs, node.meta["val"])
 
 
-def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
-    """A module with a function `forward`. Names follow position, so equal regions give equal text."""
+def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], frees: bool = False) -> str:
+    """A module with a function `forward`. Names follow position, so equal regions give equal text.
+
+    With `frees` it drops each value after its last use, which is harder to read.
+    """
     graph = Graph()
     copies = {node: graph.placeholder(f"in{index}") for index, node in enumerate(inputs)}
     for index, node in enumerate(nodes):
@@ -85,7 +93,7 @@ def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[N
     graph.output(tuple(copies[node] for node in outputs))
     lines = graph.python_code("self").src.strip().replace("(self, ", "(", 1).splitlines()
     imports = "import torch._inductor.inductor_prims\n" * any("prims._low_memory" in line for line in lines)
-    return imports + _HEADER + "".join(line.partition(";  ")[0].rstrip() + "\n" for line in lines)
+    return imports + _HEADER + "".join((line if frees else line.partition(";  ")[0]).rstrip() + "\n" for line in lines)
 
 
 def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:

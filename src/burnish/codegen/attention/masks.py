@@ -42,8 +42,7 @@ def separate(term: Term, is_cheap: Callable[[Term], bool]) -> Mask:
             levels = (then, kept.level) if _hides(then) else (kept.level, otherwise)
             return Mask(chosen(condition, *levels), kept.rest, kept.is_added)
     has_huge = any(part.dtype is torch.float32 and abs(part.number) >= -DEAD for part in term.parts)
-    varies = any(digit.index == "key" for part in term.parts for digit, _ in part.address)
-    if not term.is_scored and varies and (has_huge or term.op == "load") and is_cheap(term):
+    if not term.is_scored and term.varies_by_key and (has_huge or term.op == "load") and is_cheap(term):
         return Mask(term, constant(0), True)
     return Mask(constant(0), term, False)
 

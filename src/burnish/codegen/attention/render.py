@@ -6,10 +6,11 @@ from typing import Any
 
 from burnish.codegen.addressing import WIDE_SPAN
 from burnish.codegen.attention import offsets
+from burnish.codegen.attention.bounds import bound_over_keys, fits_int32
 from burnish.codegen.attention.digits import Address
 from burnish.codegen.attention.masks import DEAD
 from burnish.codegen.attention.spec import Attention, axes_of
-from burnish.codegen.attention.terms import SCORE, Term, bound, fits_int32, unscaled, write
+from burnish.codegen.attention.terms import SCORE, Term, unscaled, write
 from burnish.codegen.attention.tiling import Tiling
 from burnish.codegen.pointwise import literal, widened
 from burnish.codegen.rendering import environment
@@ -73,7 +74,7 @@ def _body(attention: Attention, term: Term, is_ragged: bool) -> list[str]:
         offset = offsets.offset(attention, part.address)
         if part.tensor is None:
             return offset if is_narrow else f"({offset}).to(tl.int64)"
-        inside = ", keys < KEYS, 0" if is_ragged and any(digit.index == "key" for digit, _ in part.address) else ""
+        inside = ", keys < KEYS, 0" if is_ragged and part.varies_by_key else ""
         return widened(f"tl.load({attention.tensor(part.tensor)}_ptr + ({offset}){inside})", value(part.tensor).dtype)
 
     return write(term, leaf)
@@ -116,13 +117,13 @@ def _proof(attention: Attention, tiling: Tiling, card: Card) -> dict[str, Any]:
     hides = tiling.skip and not (band and not band.firsts and not band.ends)
     checks_values = hides and not found.may_ignore_unseen_values
     values = peak(attention.tensor(found.value.node), found.value.address) if checks_values else None
-    rest = bound(mask.rest, of_leaf) if hides and mask and mask.is_added else None
+    rest = bound_over_keys(mask.rest, of_leaf) if hides and mask and mask.is_added else None
     blocks = max((cdiv(each.count, SURVEY_BLOCK) for each in surveys.values()), default=1)
     return {
         "proves": hides and bool(surveys or not band or band.ceiling > -math.inf),
         "surveys": list(surveys.values()),
         "value_peak": values,
-        "rest_bound": write(rest, str) if rest else None,
+        "rest_bound": _body(attention, rest, False) if rest else None,
         "survey_block": SURVEY_BLOCK,
         "survey_programs": next_power_of_2(min(blocks, 2 * card.processors)),
     }

@@ -15,6 +15,7 @@ from burnish.core.device import Card
 _MOST_CANDIDATES, _MOST_SHAPES = 8, 5
 _LEAST_TILE = 16  # of a tensor core's product
 _TILE_REGISTERS = 164  # of a thread's 255. Addresses, statistics and operands on their way take the others
+_CRAMPED_REGISTERS = 116  # without wgmma, the pieces of float32 operands lie in registers or tensor memory too
 _LEAST_STEPS = 4  # of one part of the keys: with fewer, its loads never fill the pipeline
 _MOST_SPLITS = 64
 _LEAST_SKIPPED = 0.2  # of all scores. The proof reads the values once more, which less would not repay
@@ -43,7 +44,7 @@ def tilings(attention: Attention, card: Card) -> list[Tiling]:
     """Best guess first: a few shapes, and then the first of them with each setting changed."""
     fitted = (_fitted(each, attention, card) for each in _shapes(attention, card))
     shapes = list(dict.fromkeys(_shared_out(each, attention, card) for each in fitted if each))[:_MOST_SHAPES]
-    varied = [each for each in _variations(shapes, attention) if _fitted(each, attention, card) == each]
+    varied = [each for each in _variations(shapes, attention, card) if _fitted(each, attention, card) == each]
     return list(dict.fromkeys([*shapes[:3], *varied[:3], *shapes[3:], *varied[3:]]))[:_MOST_CANDIDATES]
 
 
@@ -63,11 +64,13 @@ def _padded(size: int) -> int:
 
 
 def _fitted(tiling: Tiling, attention: Attention, card: Card) -> Tiling | None:
-    """With as many of its stages as fit."""
-    if tiling.registers(attention) > _TILE_REGISTERS:
+    """With as many of its stages as fit. One of four warps leaves room for a second program if it can."""
+    is_cramped = tiling.is_split and card.arch != 90
+    if tiling.registers(attention) > (_CRAMPED_REGISTERS if is_cramped else _TILE_REGISTERS):
         return None
-    choices = (replace(tiling, stages=stages) for stages in range(tiling.stages, 1, -1))
-    return next((each for each in choices if each.shared_bytes(attention) <= card.shared_bytes), None)
+    choices = [replace(tiling, stages=stages) for stages in range(tiling.stages, 1, -1)]
+    budgets = [card.shared_bytes // 2] * (tiling.warps == 4) + [card.shared_bytes]
+    return next((each for most in budgets for each in choices if each.shared_bytes(attention) <= most), None)
 
 
 def _shared_out(tiling: Tiling, attention: Attention, card: Card) -> Tiling:
@@ -98,9 +101,9 @@ def _is_worth_skipping(tiling: Tiling, attention: Attention) -> bool:
     return len(starts) > 1 and visited <= (1 - _LEAST_SKIPPED) * len(starts) * blocks
 
 
-def _variations(shapes: list[Tiling], attention: Attention) -> Iterator[Tiling]:
+def _variations(shapes: list[Tiling], attention: Attention, card: Card) -> Iterator[Tiling]:
     for best in shapes[:1]:
-        if best.arithmetic == "tf32x3":
+        if best.arithmetic == "tf32x3" and card.arch == 90:  # elsewhere its six products spill, or exceed tensor memory
             yield from (replace(each, arithmetic="bf16x6") for each in shapes[:2])
         if best.splits > 1:
             blocks = cdiv(attention.keys, best.block_n)
@@ -109,3 +112,5 @@ def _variations(shapes: list[Tiling], attention: Attention) -> Iterator[Tiling]:
             yield replace(best, lazy=True)
         yield replace(best, tma=False)
         yield replace(best, stages=2)
+        if best.block_m == _LEAST_TILE:
+            yield replace(best, warps=2)

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Node
 
 from burnish.codegen.attention import digits
+from burnish.codegen.attention.bounds import bound_over_keys
 from burnish.codegen.attention.digits import Address, Dim
 from burnish.codegen.attention.masks import Band, Mask, band_of, separate
 from burnish.codegen.attention.match import Match, match
-from burnish.codegen.attention.terms import Term, bound, is_zero
+from burnish.codegen.attention.terms import Term, is_zero
 from burnish.core.graphs import inputs_of, value
 from burnish.core.tensors import TensorSpec
 
@@ -97,7 +98,7 @@ def arrange(found: Match, inputs: Sequence[Node] = (), tf32: bool = False) -> At
         return not any(_along(each.address, axes[-2:-1]) for each in term.leaves("load"))
 
     mask = separate(found.score, is_cheap)
-    if is_zero(mask.level) or (mask.is_added and bound(mask.rest, lambda leaf: leaf) is None):
+    if is_zero(mask.level) or (mask.is_added and bound_over_keys(mask.rest, lambda leaf: leaf) is None):
         return attention
     masked = axes_of(mask.level, row_axes)
     band = band_of(mask.level, keys)

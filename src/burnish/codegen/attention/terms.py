@@ -40,6 +40,10 @@ class Term:
     def is_scored(self) -> bool:
         return SCORE in self.parts
 
+    @property
+    def varies_by_key(self) -> bool:
+        return any(digit.index == "key" for part in self.parts for digit, _ in part.address)
+
 
 SCORE = Term("score", "scores")
 
@@ -77,54 +81,6 @@ def is_zero(term: Term) -> bool:
 def unscaled(term: Term) -> tuple[Term, float]:
     """A term and a positive factor. The factor can wait until the row's maximum has been subtracted."""
     return (term.operands[0], term.number) if term.op == "scale" and 0 < term.number < math.inf else (term, 1.0)
-
-
-_WITHIN_OPERANDS = "abs clamp clamp_max clamp_min convert_element_type maximum minimum neg relu sum where"
-_WITHIN_ONE = "cos erf sigmoid sin tanh"
-
-
-def bound(term: Term, of_leaf: Callable[[Term], Term]) -> Term | None:
-    """A bound on the magnitude, from those of the score and the loads. It is not finite if the term may be NaN.
-
-    None if some op has no rule here.
-    """
-    bounds: dict[Term, Term | None] = {}
-    for part in term.parts:
-        known = [each for operand in part.operands if (each := bounds[operand])]
-        if part.dtype is torch.bool:
-            bounds[part] = constant(1)
-        elif part.op in ("score", "load"):
-            bounds[part] = of_leaf(part)
-        else:
-            bounds[part] = _bound(part, known) if len(known) == len(part.operands) else None
-    return bounds[term]
-
-
-def _bound(term: Term, operands: list[Term]) -> Term | None:
-    if term.op == "constant":
-        return constant(abs(term.number)) if math.isfinite(term.number) else None
-    if term.op == "position":
-        return constant(sum((digit.size - 1) * stride for digit, stride in term.address))
-    if term.op == "scale":
-        return scaled(operands[0], abs(term.number))
-    if term.op == "mul":
-        factor, other = sorted(operands, key=lambda each: each.op != "constant")
-        return scaled(other, factor.number) if factor.op == "constant" else Term("mul", "{0} * {1}", (factor, other))
-    if term.op == "div" and term.operands[1].op == "constant" and term.operands[1].number:
-        return scaled(operands[0], 1 / abs(term.operands[1].number))
-    if term.op in _WITHIN_ONE.split():
-        return summed(scaled(operands[0], 0), constant(1))  # zero times infinity is NaN
-    return functools.reduce(summed, operands) if term.op in _WITHIN_OPERANDS.split() else None
-
-
-def fits_int32(term: Term) -> bool:
-    """Whether its arithmetic on positions can be done in 32 bits, at twice the rate and in half the registers."""
-    for part in term.parts:
-        if part.dtype is torch.int64 and not part.leaves("score", "load"):
-            largest = bound(part, lambda leaf: leaf)
-            if largest is None or largest.number >= 2**31:
-                return False
-    return True
 
 
 def write(term: Term, leaf: Callable[[Term], str]) -> list[str]:

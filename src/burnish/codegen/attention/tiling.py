@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from burnish.codegen.attention.spec import Attention
+from burnish.codegen.attention.spec import Attention, axes_of
 from burnish.codegen.sizes import cdiv
 from burnish.core.graphs import value
 
@@ -42,6 +42,11 @@ class Tiling:
         tile = f"{self.block_m}x{self.block_n}x{self.block_d}x{self.block_e}"
         return " ".join(filter(None, ["attention", tile, f"w{self.warps}", f"s{self.stages}", *flags]))
 
+    @property
+    def is_split(self) -> bool:
+        """Whether several products of pieces stand for one in float32."""
+        return self.arithmetic in ("tf32x3", "bf16x6")
+
     def tiles(self, attention: Attention) -> int:
         """Programs for one part of the keys."""
         return attention.heads * cdiv(attention.rows, self.block_m) * cdiv(attention.width, self.block_e)
@@ -54,22 +59,18 @@ class Tiling:
         stage = step + scores * sum(sides) + queries * (self.block_d < attention.depth)
         if attention.dtype is torch.float32:  # operands go through registers, and their pieces come back
             pieces = {"tf32x3": 2, "bf16x6": 1.5}.get(self.arithmetic, 1)
-            return int(max(self.stages - 1, 1) * stage + pieces * (queries + step)) + scores * itemsize + _SCRATCH_BYTES
+            block = self.block_n * max(self.block_d, self.block_e) * itemsize
+            return int((self.stages - 1) * stage + pieces * (queries + block)) + _SCRATCH_BYTES
         return queries + self.stages * stage + _SCRATCH_BYTES
 
     def registers(self, attention: Attention) -> float:
         """Those of one thread that hold tiles: the sums, the scores, the weights, and each tile of a bias."""
-        is_float32 = attention.dtype is torch.float32
-        scores = self.block_m * self.block_n * ((3 if is_float32 else 1) + len(_tile_itemsizes(attention)) / 2)
-        sums = self.block_m * self.block_e * (2 if is_float32 else 1)
+        scores = self.block_m * self.block_n * ((3 if self.is_split else 1) + len(_tile_itemsizes(attention)) / 2)
+        sums = self.block_m * self.block_e * (2 if self.is_split else 1)
         return (scores + sums) / (32 * self.warps)
 
 
 def _tile_itemsizes(attention: Attention) -> list[int]:
     """Of the tensors that give each score a number of its own."""
-    loads = attention.match.score.leaves("load")
-    return [
-        value(each.tensor).itemsize
-        for each in loads
-        if each.tensor and {digit.index for digit, _ in each.address} == {"query", "key"}
-    ]
+    loads = (each for each in attention.match.score.leaves("load") if axes_of(each, attention.row_axes))
+    return [value(each.tensor).itemsize for each in loads if each.tensor and each.varies_by_key]

@@ -1,0 +1,75 @@
+"""The attention template's candidates, compiled for each card without one."""
+
+import subprocess
+
+import pytest
+import torch
+
+from burnish.codegen import triton_api
+from burnish.codegen.attention import propose
+from burnish.codegen.attention.space import tilings
+from burnish.codegen.attention.spec import describe
+from burnish.codegen.build import build
+from burnish.core.precision import Tf32
+
+from support.attention import added_causal, alibi, attend, causal, operands, region_of, soft_cap, window
+from support.graphs import CARDS, HOPPER, meta
+
+FP32, BF16 = torch.float32, torch.bfloat16
+
+
+def region(change, *sides, sizes=(2, 16, 4, 2048, 2048, 128), dtype=BF16):
+    return region_of(attend(change), *operands(*sizes, dtype=dtype), *sides)
+
+
+REGIONS = {
+    "soft-cap": lambda: region(lambda scores: added_causal(soft_cap(scores))),
+    "alibi": lambda: region(lambda scores: causal(alibi(scores)), sizes=(2, 16, 16, 1000, 1000, 72)),
+    "mask": lambda: region(torch.add, meta(2, 1, 2048, 2048, dtype=BF16)),
+    "float32": lambda: region(lambda scores: scores, sizes=(8, 12, 12, 384, 384, 64), dtype=FP32),
+    "decoding": lambda: region(lambda scores: scores, sizes=(2, 16, 4, 1, 9000, 128)),
+    "past-2^31": lambda: region(window(64), sizes=(2**12, 17, 17, 512, 512, 64)),
+}
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+@pytest.mark.parametrize("case", ["soft-cap", "float32", "decoding"])
+def test_the_first_candidate_fits_every_card(case, card):
+    found = REGIONS[case]()
+    candidates = propose.candidates(found.nodes, Tf32.NONE, card)
+    assert 4 <= len(candidates) <= 8
+    for binary in build(candidates[0], found.problem.inputs, card.arch):
+        assert binary.objection(card) is None
+        assert binary.registers > 8  # a kernel that exceeds sm_100's tensor memory compiles to a trap
+
+
+@pytest.mark.parametrize("case", ["soft-cap", "alibi", "mask", "past-2^31"])
+def test_hopper_gets_tma_and_wgmma_that_is_not_serialized(case, tmp_path):
+    found = REGIONS[case]()
+    with triton_api.compiling_only(90) as kernels:
+        candidate = propose.candidates(found.nodes, Tf32.NONE, HOPPER)[0]
+        candidate.load()(*(spec.empty("meta") for spec in found.problem.inputs))
+    (cubin := tmp_path / "attend.cubin").write_bytes(kernels[-1].asm["cubin"])
+    sass = subprocess.run([triton_api.cuobjdump(), "-sass", cubin], capture_output=True, text=True, check=True).stdout
+    assert "skip" in candidate.name and "UTMALDG" in sass
+    assert sass.count("HGMMA") > 2 * sass.count("WARPGROUP.DEPBAR") > 0
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("depth", [1, 40, 256, 1000])
+def test_every_head_size_has_candidates_on_every_card(depth, dtype):
+    for queries in (1, 2000):
+        attention = describe(region(causal, sizes=(2, 4, 4, queries, 2000, max(depth, 2), depth), dtype=dtype).nodes)
+        assert all(4 <= len(tilings(attention, card)) <= 8 for card in CARDS)
+
+
+def test_decoding_packs_a_group_into_one_tile_and_splits_the_keys():
+    attention = describe(REGIONS["decoding"]().nodes)
+    assert (attention.heads, attention.rows) == (8, 4)
+    assert all(each.tiles(attention) == 8 and each.splits >= 8 for each in tilings(attention, HOPPER))
+
+
+def test_tf32_needs_permission():
+    nodes = REGIONS["float32"]().nodes
+    assert {each.arithmetic for each in tilings(describe(nodes), HOPPER)} == {"tf32x3", "bf16x6"}
+    assert all("tf32" in each.name.split() for each in propose.candidates(nodes, Tf32.PRODUCTS, HOPPER))
