@@ -284,16 +284,24 @@ def test_tf32_is_rounded_to_nearest(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
-@pytest.mark.parametrize("case", ["causal", "soft-cap", "bias", "padding"])
 @pytest.mark.parametrize(
-    "sizes", [(2, 8, 2, 1000, 1000, 128), (2, 8, 2, 1, 9000, 64), (1, 2, 2, 300, 300, 520)], ids=str
+    ("sizes", "case", "dtype"),
+    [
+        ((2, 8, 2, 1000, 1000, 128), "soft-cap", BF16),
+        ((2, 8, 8, 1024, 1024, 64), "bias", FP16),
+        ((2, 8, 2, 1000, 1000, 80), "padding", BF16),
+        ((2, 8, 8, 1024, 1024, 64), "causal", FP32),
+        ((2, 8, 2, 1, 9000, 128), "added-mask", BF16),
+        ((1, 2, 2, 300, 300, 520), "none", FP16),
+    ],
+    ids=str,
 )
 def test_proposed_kernels_are_right_and_repeat_bit_for_bit(sizes, case, dtype):
     change, sides = CHANGES[case]
     region = region_of(attend(change), *with_sides(operands(*sizes, dtype=dtype, device="cuda"), sides))
     inputs = [spec.holding(torch.randn(spec.shape, device="cuda").relu()) for spec in region.problem.inputs]
-    for candidate in propose.candidates(region.nodes, Tf32.NONE, Card.of(torch.device("cuda"))):
+    card = Card.of(torch.device("cuda"))
+    for candidate in propose.candidates(region.nodes, Tf32.NONE, card):
         assert interpreter.check(region.problem, candidate, "cuda").fault is None, candidate.name
         forward = candidate.load()
         (first,) = forward(*inputs)

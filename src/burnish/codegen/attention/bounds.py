@@ -25,8 +25,11 @@ def bound_over_keys(term: Term, of_leaf: Callable[[Term], Term]) -> Term | None:
 
 def fits_int32(term: Term) -> bool:
     """Whether its arithmetic on positions can be done in 32 bits, at twice the rate and in half the registers."""
-    integers = (part for part in term.parts if part.dtype is torch.int64 and not part.leaves("score", "load"))
-    bounds = (_bound(part, lambda _: None) for part in integers)
+
+    def given(part: Term) -> Term | None:
+        return constant(0) if part.op in ("load", "convert_element_type") else None  # 64-bit, as is all that reads it
+
+    bounds = (_bound(part, given) for part in term.parts if part.dtype is torch.int64)
     return all(each is not None and each.number < 2**31 for each in bounds)
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from burnish.codegen.addressing import WIDE_SPAN
 from burnish.codegen.attention import offsets
 from burnish.codegen.attention.bounds import bound_over_keys, fits_int32
@@ -12,7 +14,7 @@ from burnish.codegen.attention.masks import DEAD
 from burnish.codegen.attention.spec import Attention, axes_of
 from burnish.codegen.attention.terms import SCORE, Term, unscaled, write
 from burnish.codegen.attention.tiling import Tiling
-from burnish.codegen.pointwise import literal, widened
+from burnish.codegen.pointwise import TRITON_DTYPES, literal, widened
 from burnish.codegen.rendering import environment
 from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.core.device import Card
@@ -71,6 +73,9 @@ def _body(attention: Attention, term: Term, is_ragged: bool) -> list[str]:
     is_narrow = fits_int32(term)
 
     def leaf(part: Term) -> str:
+        if part.op == "constant":
+            dtype = torch.int32 if is_narrow and part.dtype is torch.int64 else part.dtype
+            return f"tl.full([1, 1], {literal(part.number, dtype)}, {TRITON_DTYPES[dtype]})"
         offset = offsets.offset(attention, part.address)
         if part.tensor is None:
             return offset if is_narrow else f"({offset}).to(tl.int64)"

@@ -17,7 +17,8 @@ _LEAST_TILE = 16  # of a tensor core's product
 _TILE_REGISTERS = 164  # of a thread's 255. Addresses, statistics and operands on their way take the others
 _CRAMPED_REGISTERS = 116  # without wgmma, the pieces of float32 operands lie in registers or tensor memory too
 _LEAST_STEPS = 4  # of one part of the keys: with fewer, its loads never fill the pipeline
-_MOST_SPLITS = 64
+_MOST_SPLITS = 64  # the merge holds them all in registers
+_MOST_RESIDENT = 4  # programs of four warps, at 128 registers a thread
 _LEAST_SKIPPED = 0.2  # of all scores. The proof reads the values once more, which less would not repay
 _LEAST_SUMMARIZED = 256  # positions and keys. For fewer, a summary's three launches take longer than the blocks
 
@@ -70,17 +71,17 @@ def _fitted(tiling: Tiling, attention: Attention, card: Card) -> Tiling | None:
         return None
     choices = [replace(tiling, stages=stages) for stages in range(tiling.stages, 1, -1)]
     budgets = [card.shared_bytes // 2] * (tiling.warps == 4) + [card.shared_bytes]
-    return next((each for most in budgets for each in choices if each.shared_bytes(attention) <= most), None)
+    return next((each for most in budgets for each in choices if each.shared_bytes(attention, card) <= most), None)
 
 
 def _shared_out(tiling: Tiling, attention: Attention, card: Card) -> Tiling:
     """With the keys split if the tiles alone would leave SMs idle, and otherwise skipping if that may pay."""
     tiles, blocks = tiling.tiles(attention), cdiv(attention.keys, tiling.block_n)
-    is_streaming = attention.rows <= tiling.block_m  # then an SM holds several programs, and needs them
-    if tiles * 2 <= card.processors * (4 if is_streaming else 1):
-        splits = min(card.processors * (4 if is_streaming else 1) // tiles, blocks // _LEAST_STEPS, _MOST_SPLITS)
-        if splits > 1:
-            return replace(tiling, splits=cdiv(blocks, cdiv(blocks, splits)))
+    # Where a head is one tile, memory sets the pace, and it takes all the programs that an SM can hold to keep it busy.
+    resident = min(card.shared_bytes // tiling.shared_bytes(attention, card), _MOST_RESIDENT)
+    room = card.processors * (resident if attention.rows <= tiling.block_m else 1)
+    if (splits := min(room // tiles, blocks // _LEAST_STEPS, _MOST_SPLITS)) > 1:
+        return replace(tiling, splits=cdiv(blocks, cdiv(blocks, splits)))
     return replace(tiling, skip=_is_worth_skipping(tiling, attention))
 
 

@@ -22,7 +22,7 @@ class Attention:
     match: Match
     inputs: tuple[Node, ...]
     head_axes: Dim
-    """The digits of the query index that lead to other keys or values."""
+    """The digits of the query index that lead to other keys or values. Heads that share a bias are neighbours."""
     row_axes: Dim
     """The others: positions, and the query heads of a group. Those that the mask depends on come first."""
     mask: Mask | None
@@ -91,6 +91,8 @@ def arrange(found: Match, inputs: Sequence[Node] = (), tf32: bool = False) -> At
         return None
     head_axes = _along(found.key.address + found.value.address, axes)
     row_axes = tuple(axis for axis in axes if axis not in head_axes)
+    tiles = (each for each in found.score.leaves("load") if each.varies_by_key and axes_of(each, row_axes))
+    head_axes = _led_by(_along(tuple(term for each in tiles for term in each.address), head_axes), head_axes)
     attention = Attention(found, tuple(inputs), head_axes, row_axes, None, None, tf32 and found.dtype is torch.float32)
 
     def is_cheap(term: Term) -> bool:
@@ -104,13 +106,16 @@ def arrange(found: Match, inputs: Sequence[Node] = (), tf32: bool = False) -> At
     band = band_of(mask.level, keys)
     if band and band.position and digits.joined(masked) != (band.position,):
         band = None
-    row_axes = (*masked, *(axis for axis in row_axes if axis not in masked))
-    return replace(attention, row_axes=row_axes, mask=mask, band=band)
+    return replace(attention, row_axes=_led_by(masked, row_axes), mask=mask, band=band)
 
 
 def axes_of(term: Term, axes: Dim) -> Dim:
     """Those along which the term varies."""
     return _along(tuple(each for part in term.parts for each in part.address), axes)
+
+
+def _led_by(first: Dim, axes: Dim) -> Dim:
+    return (*first, *(axis for axis in axes if axis not in first))
 
 
 def _along(address: Address, axes: Dim) -> Dim:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from burnish.codegen.attention.digits import Address
-from burnish.codegen.pointwise import TRITON_DTYPES, literal
+from burnish.codegen.pointwise import literal
 from burnish.codegen.rendering import Lines
 
 
@@ -51,7 +51,7 @@ SCORE = Term("score", "scores")
 def constant(number: float, dtype: torch.dtype = torch.float32) -> Term:
     if not dtype.is_floating_point:
         number = bool(number) if dtype is torch.bool else int(number)
-    return Term("constant", f"tl.full([1, 1], {literal(number, dtype)}, {TRITON_DTYPES[dtype]})", (), dtype, number)
+    return Term("constant", dtype=dtype, number=number)
 
 
 def scaled(term: Term, factor: float) -> Term:
@@ -84,12 +84,12 @@ def unscaled(term: Term) -> tuple[Term, float]:
 
 
 def write(term: Term, leaf: Callable[[Term], str]) -> list[str]:
-    """The body of a function that returns the term. `leaf` gives the expression for a position or a load."""
+    """The body of a function that returns the term. `leaf` gives the expression for a constant, position or load."""
     lines = Lines()
 
     @functools.cache
     def name(part: Term) -> str:
-        if part.op in ("position", "load"):
+        if part.op in ("constant", "position", "load"):
             return lines.let(leaf(part))
         used = (name(each) if f"{{{index}}}" in part.form else "" for index, each in enumerate(part.operands))
         return lines.let(part.form.format(*used))

@@ -7,6 +7,7 @@ import torch
 
 from burnish.codegen.attention.spec import Attention, axes_of
 from burnish.codegen.sizes import cdiv
+from burnish.core.device import Card
 from burnish.core.graphs import value
 
 _SCRATCH_BYTES = 2048  # barriers, and reductions across warps
@@ -51,7 +52,7 @@ class Tiling:
         """Programs for one part of the keys."""
         return attention.heads * cdiv(attention.rows, self.block_m) * cdiv(attention.width, self.block_e)
 
-    def shared_bytes(self, attention: Attention) -> int:
+    def shared_bytes(self, attention: Attention, card: Card) -> int:
         """An estimate from above: the queries, the stages, and what passes through on its way to another layout."""
         itemsize, scores = attention.dtype.itemsize, self.block_m * self.block_n
         queries, step = self.block_m * self.block_d * itemsize, self.block_n * (self.block_d + self.block_e) * itemsize
@@ -61,7 +62,9 @@ class Tiling:
             pieces = {"tf32x3": 2, "bf16x6": 1.5}.get(self.arithmetic, 1)
             block = self.block_n * max(self.block_d, self.block_e) * itemsize
             return int((self.stages - 1) * stage + pieces * (queries + block)) + _SCRATCH_BYTES
-        return queries + self.stages * stage + _SCRATCH_BYTES
+        if card.arch // 10 in (9, 10) and self.block_m >= 64:  # their tensor cores read a stage where it lies
+            return queries + self.stages * stage + _SCRATCH_BYTES
+        return queries + (self.stages - 1) * stage + scores * itemsize + _SCRATCH_BYTES
 
     def registers(self, attention: Attention) -> float:
         """Those of one thread that hold tiles: the sums, the scores, the weights, and each tile of a bias."""
