@@ -26,6 +26,9 @@ REGIONS = {
     "soft-cap": lambda: region(lambda scores: added_causal(soft_cap(scores))),
     "alibi": lambda: region(lambda scores: causal(alibi(scores)), sizes=(2, 16, 16, 1000, 1000, 72)),
     "mask": lambda: region(torch.add, meta(2, 1, 2048, 2048, dtype=BF16)),
+    "odd-bias": lambda: region(
+        torch.add, meta(1001, 1001, 8, dtype=BF16).permute(2, 0, 1), sizes=(4, 8, 8, 1001, 1001, 64)
+    ),
     "float32": lambda: region(lambda scores: scores, sizes=(8, 12, 12, 384, 384, 64), dtype=FP32),
     "decoding": lambda: region(lambda scores: scores, sizes=(2, 16, 4, 1, 9000, 128)),
     "past-2^31": lambda: region(window(64), sizes=(2**12, 17, 17, 512, 512, 64)),
@@ -43,7 +46,7 @@ def test_the_first_candidate_fits_every_card(case, card):
         assert binary.registers > 8  # a kernel that exceeds sm_100's tensor memory compiles to a trap
 
 
-@pytest.mark.parametrize("case", ["soft-cap", "alibi", "mask", "past-2^31"])
+@pytest.mark.parametrize("case", ["soft-cap", "alibi", "mask", "odd-bias", "past-2^31"])
 def test_hopper_gets_tma_and_wgmma_that_is_not_serialized(case, tmp_path):
     found = REGIONS[case]()
     with triton_api.compiling_only(90) as kernels:
@@ -51,7 +54,8 @@ def test_hopper_gets_tma_and_wgmma_that_is_not_serialized(case, tmp_path):
         candidate.load()(*(spec.empty("meta") for spec in found.problem.inputs))
     (cubin := tmp_path / "attend.cubin").write_bytes(kernels[-1].asm["cubin"])
     sass = subprocess.run([triton_api.cuobjdump(), "-sass", cubin], capture_output=True, text=True, check=True).stdout
-    assert "skip" in candidate.name and "UTMALDG" in sass
+    assert ("skip" in candidate.name) == (case != "odd-bias") and "UTMALDG" in sass
+    assert not any(binary.objection(HOPPER) for binary in build(candidate, found.problem.inputs, 90))
     assert sass.count("HGMMA") > 2 * sass.count("WARPGROUP.DEPBAR") > 0
 
 

@@ -116,6 +116,14 @@ def test_a_tensor_that_heads_share_is_summarized_and_a_bias_is_not():
     assert described(torch.add, meta(1, 4, 40, 40)).mask is None
 
 
+def test_work_on_a_vector_of_padding_stays_outside():
+    def change(scores, kept):
+        return scores + (1 - kept.to(scores.dtype)) * -1e9
+
+    attention = described(change, meta(2, 1, 1, 40, dtype=torch.int64))
+    assert attention.mask.level.op == "load" and attention.spec(attention.mask.level.tensor).dtype is torch.float32
+
+
 def test_a_score_with_no_known_bound_is_not_skipped_under_an_added_mask():
     assert described(lambda scores: added_causal(scores.sinh())).mask is None
     assert described(lambda scores: causal(scores.sinh())).band

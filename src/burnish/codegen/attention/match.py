@@ -75,30 +75,39 @@ def _spelled_out(second: Product, may_take: MayTake) -> Iterator[Match]:
         result = destination_of(second.node, outer + (row, column)[::order], may_take)
         for first, layout in _products_behind(softmax):
             depth = first.sizes[3]
-            if not outer and max(depth, width) > WIDEST_HEAD:
-                continue  # two linear layers, which the matmul template does better
-            if not (pair := _queries_and_keys(first, layout, key, may_take)):
+            is_two_layers = not outer and max(depth, width) > WIDEST_HEAD  # which the matmul template does better
+            if is_two_layers or not (pair := _queries_and_keys(first, layout, key, may_take)):
                 continue
             q, k = pair
             dtype = _dtype(q, k, v, value(second.node).dtype, result.spec.dtype)
-            reader, biases = Reader(may_take, dtype), set()
-            score = scaled(SCORE, first.alpha * q.factor * k.factor)
-            if first.bias:
-                at = digits.broadcast(layout, shape(first.bias))
-                score, biases = (
-                    summed(score, scaled(reader.read(first.bias, at), first.beta)),
-                    reader.nodes(first.bias, at),
-                )
-            reader.define(first.node, layout, score)
-            score, changes = reader.read(softmax.source, softmax.layout), reader.nodes(softmax.source, softmax.layout)
-            core = {first.node}
-            for node in sorted(changes):
-                core |= set() if core.isdisjoint(node.all_input_nodes) else {node}
-            if score.is_scored and core.isdisjoint(each.tensor for each in score.leaves("load")):
-                feeders = (changes | biases | {*q.passed, *k.passed, *v.passed}) - core
-                core |= {*softmax.nodes, second.node, *result.passed}
-                sizes, zeroes = (batch, rows, keys, depth, width), softmax.zeroes_empty_rows
-                yield Match(q, k, v, result, sizes, dtype, score, zeroes, False, frozenset(core), frozenset(feeders))
+            score, work = _read_scores(first, layout, q.factor * k.factor, softmax, Reader(may_take, dtype, rows))
+            scored = _reached(first.node, work)
+            if score.is_scored and scored.isdisjoint(each.tensor for each in score.leaves("load")):
+                core = frozenset({*scored, *softmax.nodes, second.node, *result.passed})
+                feeders = frozenset({*work, *q.passed, *k.passed, *v.passed} - core)
+                sizes = batch, rows, keys, depth, width
+                yield Match(q, k, v, result, sizes, dtype, score, softmax.zeroes_empty_rows, False, core, feeders)
+
+
+def _read_scores(
+    first: Product, layout: Layout, factor: float, softmax: Softmax, reader: Reader
+) -> tuple[Term, set[Node]]:
+    """What the softmax takes, and the nodes that the kernel computes for it besides the product."""
+    product, work = scaled(SCORE, first.alpha * factor), set()
+    if first.bias:
+        at = digits.broadcast(layout, shape(first.bias))
+        product = summed(product, scaled(reader.read(first.bias, at), first.beta))
+        work = reader.nodes(first.bias, at)
+    reader.define(first.node, layout, product)
+    return reader.read(softmax.source, softmax.layout), work | reader.nodes(softmax.source, softmax.layout)
+
+
+def _reached(start: Node, nodes: set[Node]) -> set[Node]:
+    reached = {start}
+    for node in sorted(nodes):
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return reached
 
 
 def _products_behind(softmax: Softmax) -> Iterator[tuple[Product, Layout]]:
@@ -143,22 +152,23 @@ def _fused(node: Node, may_take: MayTake) -> Match | None:
     dtype = _dtype(q, k, v, value(users[0]).dtype, result.spec.dtype)
     score, feeders = scaled(SCORE, call.scale), {*q.passed, *k.passed, *v.passed}
     if call.bias:
-        bias, nodes = _bias(call.bias, digits.broadcast((sample, head, row, key), shape(call.bias)), may_take, dtype)
-        score, feeders = summed(score, bias), feeders | nodes
+        kept = _shared_storage(call.bias)
+        reader = Reader(lambda each: may_take(each) and each is not kept, dtype, rows)
+        at = digits.broadcast((sample, head, row, key), shape(call.bias))
+        score, feeders = summed(score, reader.read(call.bias, at)), feeders | reader.nodes(call.bias, at)
     if is_causal := call.diagonal is not None:
         score = chosen(_is_seen(row, key, call.diagonal or 0), score, constant(-math.inf))
     sizes, core = (batch * heads, rows, keys, depth, width), frozenset({node, users[0], *result.passed})
     return Match(q, k, v, result, sizes, dtype, score, True, is_causal, core, frozenset(feeders))
 
 
-def _bias(node: Node, layout: Layout, may_take: MayTake, dtype: torch.dtype) -> tuple[Term, set[Node]]:
-    """PyTorch's kernel needs it in memory. So one that layers share is not copied: they may keep that kernel."""
-    stored, is_shared = node, len(node.users) > 1
-    while digits.is_view(stored):
-        stored = stored.all_input_nodes[0]
-        is_shared |= len(stored.users) > 1
-    reader = Reader(lambda each: may_take(each) and not (is_shared and each is stored), dtype)
-    return reader.read(node, layout), reader.nodes(node, layout)
+def _shared_storage(bias: Node) -> Node | None:
+    """PyTorch's kernel needs its bias in memory. So one that layers share is not copied: they may keep that kernel."""
+    is_shared = len(bias.users) > 1
+    while digits.is_view(bias):
+        bias = bias.all_input_nodes[0]
+        is_shared |= len(bias.users) > 1
+    return bias if is_shared else None
 
 
 def _is_seen(row: Dim, key: Dim, diagonal: int) -> Term:

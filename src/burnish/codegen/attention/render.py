@@ -1,6 +1,7 @@
 """Fills the attention templates. The result is a module that needs only torch and triton."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from burnish.codegen.attention import offsets
 from burnish.codegen.attention.bounds import bound_over_keys, fits_int32
 from burnish.codegen.attention.digits import Address
 from burnish.codegen.attention.masks import DEAD
+from burnish.codegen.attention.repack import Repack, repacks
 from burnish.codegen.attention.spec import Attention, axes_of
 from burnish.codegen.attention.terms import SCORE, Term, unscaled, write
 from burnish.codegen.attention.tiling import Tiling
@@ -18,9 +20,9 @@ from burnish.codegen.pointwise import TRITON_DTYPES, literal, widened
 from burnish.codegen.rendering import environment
 from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.core.device import Card
-from burnish.core.graphs import value
 
 SURVEY_BLOCK = 8192  # elements that a program of the survey has in flight: 64 bytes for each of its threads
+REPACK_LINES = 32  # that one program copies: whole sectors of the source, even where lines are innermost there
 
 _TEMPLATES = environment("burnish.codegen.attention")
 _TEMPLATES.filters["literal"] = literal
@@ -44,7 +46,9 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
     clear, clear_unit = unscaled(mask.rest if mask else found.score)
     operands = {"q": found.query, "k": found.key, "v": found.value, "out": found.result}
     partials = tiling.splits * attention.heads * attention.rows * attention.width
-    spans = [partials, found.result.spec.span, *(spec.span for spec in attention.specs)]
+    packed = repacks(attention, tiling.block_n)
+    spans = [partials, found.result.spec.span, *(attention.spec(node).span for node in attention.inputs)]
+    spans += [each.lines * each.pitch for each in packed.values()]
     context: dict[str, Any] = {
         "att": attention,
         "tiling": tiling,
@@ -53,9 +57,11 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
         "tensors": {name: attention.tensor(operands[name].node) for name in "qkv"},
         "offsets": {name: offsets.offset(attention, each.address) for name, each in operands.items()},
         "descriptors": {name: offsets.descriptor(attention, operands[name]) for name in "kv"},
-        "sides": list(dict.fromkeys(attention.tensor(each.tensor) for each in found.score.leaves("load"))),
-        "edge": _body(attention, edge, attention.keys % tiling.block_n > 0),
-        "clear": _body(attention, clear, False),
+        "sides": list(dict.fromkeys(_place(attention, each, packed)[0] for each in found.score.leaves("load"))),
+        "repacks": list(packed.values()),
+        "repack_lines": REPACK_LINES,
+        "edge": _body(attention, edge, tiling),
+        "clear": _body(attention, clear, tiling, is_edge=False),
         "edge_unit": edge_unit,
         "clear_unit": clear_unit,
         # A product fused with the subtraction of its own rounded maximum would leave its rounding error behind.
@@ -69,20 +75,29 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
     return _TEMPLATES.get_template("module.py.j2").render(context | _proof(attention, tiling, card))
 
 
-def _body(attention: Attention, term: Term, is_ragged: bool) -> list[str]:
-    is_narrow = fits_int32(term)
+def _body(attention: Attention, term: Term, tiling: Tiling, is_edge: bool = True) -> list[str]:
+    is_narrow, packed = fits_int32(term), repacks(attention, tiling.block_n)
 
     def leaf(part: Term) -> str:
         if part.op == "constant":
             dtype = torch.int32 if is_narrow and part.dtype is torch.int64 else part.dtype
             return f"tl.full([1, 1], {literal(part.number, dtype)}, {TRITON_DTYPES[dtype]})"
-        offset = offsets.offset(attention, part.address)
-        if part.tensor is None:
-            return offset if is_narrow else f"({offset}).to(tl.int64)"
-        inside = ", keys < KEYS, 0" if is_ragged and part.varies_by_key else ""
-        return widened(f"tl.load({attention.tensor(part.tensor)}_ptr + ({offset}){inside})", value(part.tensor).dtype)
+        if part.op == "position":
+            position = offsets.offset(attention, part.address)
+            return position if is_narrow else f"({position}).to(tl.int64)"
+        name, address = _place(attention, part, packed)
+        overhangs = is_edge and attention.keys % tiling.block_n and name == attention.tensor(part.tensor)
+        inside = ", keys < KEYS, 0" if overhangs and part.varies_by_key else ""
+        loaded = f"tl.load({name}_ptr + ({offsets.offset(attention, address)}){inside})"
+        return widened(loaded, attention.spec(part.tensor).dtype)
 
     return write(term, leaf)
+
+
+def _place(attention: Attention, load: Term, packed: Mapping[tuple[str, Address], Repack]) -> tuple[str, Address]:
+    """The tensor and the address that the kernels read."""
+    original = attention.tensor(load.tensor), load.address
+    return (packed[original].name, packed[original].address) if original in packed else original
 
 
 def _section(attention: Attention, card: Card) -> int:
@@ -96,7 +111,7 @@ def _summary(attention: Attention, level: Term, tiling: Tiling) -> dict[str, Any
     axes, alike = axes_of(level, attention.head_axes), attention.rows_alike
     distinct = tiling.block_m // alike if tiling.block_m % alike == 0 else cdiv(tiling.block_m - 1, alike) + 1
     return {
-        "level": _body(attention, level, attention.keys % tiling.block_n > 0),
+        "level": _body(attention, level, tiling),
         "masks": math.prod(axis.size for axis in axes),
         "mask_of_head": offsets.count_among("head", attention.head_axes, axes),
         "head_of_mask": offsets.first_among("mask", axes, attention.head_axes),
@@ -128,7 +143,7 @@ def _proof(attention: Attention, tiling: Tiling, card: Card) -> dict[str, Any]:
         "proves": hides and bool(surveys or not band or band.ceiling > -math.inf),
         "surveys": list(surveys.values()),
         "value_peak": values,
-        "rest_bound": _body(attention, rest, False) if rest else None,
+        "rest_bound": _body(attention, rest, tiling) if rest else None,
         "survey_block": SURVEY_BLOCK,
         "survey_programs": next_power_of_2(min(blocks, 2 * card.processors)),
     }

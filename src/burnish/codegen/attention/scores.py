@@ -20,8 +20,8 @@ _FILLS = {aten.full.default: "fill_value", aten.scalar_tensor.default: "s"}
 class Reader:
     """Turns nodes into terms. What it does not follow, the kernel loads."""
 
-    def __init__(self, may_take: Callable[[Node], bool], precision: torch.dtype) -> None:
-        self._may_take, self._precision = may_take, precision
+    def __init__(self, may_take: Callable[[Node], bool], precision: torch.dtype, rows: int) -> None:
+        self._may_take, self._precision, self._rows = may_take, precision, rows
         self._terms: dict[tuple[Node, Layout], Term] = {}
         self._followed: dict[tuple[Node, Layout], list[tuple[Node, Layout]]] = {}
 
@@ -58,10 +58,16 @@ class Reader:
             return None
         operands = {each: self.read(each, at, is_shared, depth + 1) for each, at in reads}
         term = operands[reads[0][0]] if digits.is_move(node) else self._applied(node, operands)
-        if not digits.is_view(node) and _is_better_loaded(node, layout, term, is_shared):
+        if not digits.is_view(node) and _is_better_loaded(node, term, self._is_matrix(layout), is_shared):
             return None
         self._followed[node, layout] = reads
         return term
+
+    def _is_matrix(self, layout: Layout) -> bool:
+        """Whether it varies along both the rows and the keys of one product."""
+        found = [digit for dim in layout for digit in dim]
+        has_rows = any(digit.index == "query" and digit.step < self._rows for digit in found)
+        return has_rows and any(digit.index == "key" for digit in found)
 
     def _applied(self, node: Node, terms: dict[Node, Term]) -> Term:
         dtype, name = _held_as(value(node).dtype), str(node.target).split(".")[1]
@@ -98,12 +104,12 @@ def _generated(node: Node, layout: Layout) -> Term | None:
     return None
 
 
-def _is_better_loaded(node: Node, layout: Layout, term: Term, is_shared: bool) -> bool:
+def _is_better_loaded(node: Node, term: Term, is_matrix: bool, is_shared: bool) -> bool:
     """Work on vectors is cheaper done once outside than for every tile. So is work on a bias that layers share."""
     loads = term.leaves("load")
     if term.is_scored or not loads:
         return False
-    if {digit.index for dim in layout for digit in dim} != {"query", "key"}:
+    if not is_matrix:
         return True
     full = (each for each in loads if each.tensor and value(each.tensor).numel() >= value(node).numel())
     return is_shared and any(each.dtype is torch.float32 for each in full)

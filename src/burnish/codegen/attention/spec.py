@@ -56,8 +56,9 @@ class Attention:
         return self.match.dtype
 
     @property
-    def specs(self) -> list[TensorSpec]:
-        return [TensorSpec.of(value(node)) for node in self.inputs]
+    def tile_loads(self) -> list[Term]:
+        """Those that vary along both sides of a tile, as a bias does."""
+        return [each for each in self.match.score.leaves("load") if each.varies_by_key and axes_of(each, self.row_axes)]
 
     @property
     def rows_alike(self) -> int:
@@ -68,6 +69,11 @@ class Attention:
     def tensor(self, node: Node | None) -> str:
         assert node is not None
         return f"in{self.inputs.index(node)}"
+
+    @staticmethod
+    def spec(node: Node | None) -> TensorSpec:
+        assert node is not None
+        return TensorSpec.of(value(node))
 
 
 def describe(nodes: Sequence[Node], tf32: bool = False) -> Attention | None:
@@ -91,9 +97,9 @@ def arrange(found: Match, inputs: Sequence[Node] = (), tf32: bool = False) -> At
         return None
     head_axes = _along(found.key.address + found.value.address, axes)
     row_axes = tuple(axis for axis in axes if axis not in head_axes)
-    tiles = (each for each in found.score.leaves("load") if each.varies_by_key and axes_of(each, row_axes))
-    head_axes = _led_by(_along(tuple(term for each in tiles for term in each.address), head_axes), head_axes)
     attention = Attention(found, tuple(inputs), head_axes, row_axes, None, None, tf32 and found.dtype is torch.float32)
+    biased = _along(tuple(term for each in attention.tile_loads for term in each.address), head_axes)
+    attention = replace(attention, head_axes=_led_by(biased, head_axes))
 
     def is_cheap(term: Term) -> bool:
         """A tensor that differs from head to head is a bias, and summarizing it would cost as much as applying it."""

@@ -5,10 +5,9 @@ from typing import Literal
 
 import torch
 
-from burnish.codegen.attention.spec import Attention, axes_of
+from burnish.codegen.attention.spec import Attention
 from burnish.codegen.sizes import cdiv
 from burnish.core.device import Card
-from burnish.core.graphs import value
 
 _SCRATCH_BYTES = 2048  # barriers, and reductions across warps
 
@@ -56,24 +55,20 @@ class Tiling:
         """An estimate from above: the queries, the stages, and what passes through on its way to another layout."""
         itemsize, scores = attention.dtype.itemsize, self.block_m * self.block_n
         queries, step = self.block_m * self.block_d * itemsize, self.block_n * (self.block_d + self.block_e) * itemsize
-        sides = _tile_itemsizes(attention)
+        sides = [attention.spec(each.tensor).dtype.itemsize for each in attention.tile_loads]
         stage = step + scores * sum(sides) + queries * (self.block_d < attention.depth)
         if attention.dtype is torch.float32:  # operands go through registers, and their pieces come back
             pieces = {"tf32x3": 2, "bf16x6": 1.5}.get(self.arithmetic, 1)
             block = self.block_n * max(self.block_d, self.block_e) * itemsize
-            return int((self.stages - 1) * stage + pieces * (queries + block)) + _SCRATCH_BYTES
+            buffers = self.stages if card.arch // 10 == 10 else self.stages - 1
+            return int(buffers * stage + pieces * (queries + block)) + _SCRATCH_BYTES
         if card.arch // 10 in (9, 10) and self.block_m >= 64:  # their tensor cores read a stage where it lies
             return queries + self.stages * stage + _SCRATCH_BYTES
         return queries + (self.stages - 1) * stage + scores * itemsize + _SCRATCH_BYTES
 
     def registers(self, attention: Attention) -> float:
-        """Those of one thread that hold tiles: the sums, the scores, the weights, and each tile of a bias."""
-        scores = self.block_m * self.block_n * ((3 if self.is_split else 1) + len(_tile_itemsizes(attention)) / 2)
+        """Those of one thread that hold tiles: the sums, the scores, the weights' pieces, and each tile of a bias."""
+        copies = 3 if self.is_split else 2 if self.arithmetic else 1
+        scores = self.block_m * self.block_n * (copies + len(attention.tile_loads) / 2)
         sums = self.block_m * self.block_e * (2 if self.is_split else 1)
         return (scores + sums) / (32 * self.warps)
-
-
-def _tile_itemsizes(attention: Attention) -> list[int]:
-    """Of the tensors that give each score a number of its own."""
-    loads = (each for each in attention.match.score.leaves("load") if axes_of(each, attention.row_axes))
-    return [value(each.tensor).itemsize for each in loads if each.tensor and each.varies_by_key]
