@@ -210,4 +210,4 @@ def test_the_problem_of_a_fused_op():
 
 def test_spelled_out_attention_is_checked_on_all_inputs_and_frees_its_scores():
     problem = region_of(attend(causal), *operands(1, 2, 2, 256, 256, 8), tf32=Tf32.PRODUCTS).problem
-    assert problem.finite_inputs == () and problem.may_round and " = None" in problem.source
+    assert problem.finite_inputs == () and problem.may_round and "    del v" in problem.source

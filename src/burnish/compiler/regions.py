@@ -83,7 +83,7 @@ def _flops(node: Node) -> int:
 def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], frees: bool = False) -> str:
     """A module with a function `forward`. Names follow position, so equal regions give equal text.
 
-    With `frees` it drops each value after its last use, which is harder to read.
+    With `frees` it deletes each value after its last use, at twice the length.
     """
     graph = Graph()
     copies = {node: graph.placeholder(f"in{index}") for index, node in enumerate(inputs)}
@@ -93,7 +93,14 @@ def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[N
     graph.output(tuple(copies[node] for node in outputs))
     lines = graph.python_code("self").src.strip().replace("(self, ", "(", 1).splitlines()
     imports = "import torch._inductor.inductor_prims\n" * any("prims._low_memory" in line for line in lines)
-    return imports + _HEADER + "".join((line if frees else line.partition(";  ")[0]).rstrip() + "\n" for line in lines)
+    return imports + _HEADER + "".join(_statement(line, frees) for line in lines)
+
+
+def _statement(line: str, frees: bool) -> str:
+    """FX follows a statement with `;  a = b = None` for the values that it was the last to use."""
+    statement, _, cleared = line.partition(";  ")
+    dropped = cleared.split(" = ")[:-1] if frees else []
+    return statement.rstrip() + "\n" + f"    del {', '.join(dropped)}\n" * bool(dropped)
 
 
 def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:
