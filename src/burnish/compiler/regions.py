@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from burnish.core.cost import Cost
+from burnish.core.fused_attention import FusedAttention
 from burnish.core.graphs import Product, arguments, inputs_of, is_reshape, outputs_of, shape, value
 from burnish.core.nouns import Problem
 from burnish.core.precision import Tf32
@@ -41,11 +42,20 @@ class Region:
         flops = {node: count for node in self.nodes if (count := _flops(node))}
         dtype = value(next(iter(flops)).all_input_nodes[0]).dtype if flops else outputs[0].dtype
         cost = Cost(sum(spec.nbytes for spec in inputs + outputs), sum(flops.values()), dtype)
-        tf32 = self.tf32 if flops and dtype is torch.float32 else Tf32.NONE
+        fused = list(filter(None, map(FusedAttention.of, self.nodes)))  # whose kernels ignore both permissions
+        tf32 = self.tf32 if flops and dtype is torch.float32 and not fused else Tf32.NONE
         tf32 &= ~Tf32.CUDNN if all(map(Product.of, flops)) else tf32
-        finite = tuple(index for index, node in enumerate(self.inputs) if _meets_padding(node, self.nodes))
-        source = as_source(self.inputs, self.nodes, self.outputs)
+        skipped = {source for call in fused for source in _partly_read(call, self.nodes)}
+        finite = tuple(
+            index for index, node in enumerate(self.inputs) if node in skipped or _meets_padding(node, self.nodes)
+        )
+        source = as_source(self.inputs, self.nodes, self.outputs, frees=len(flops) > 1 and self._outgrows(cost.nbytes))
         return Problem(source, inputs, outputs, tf32, cost, _title(self.nodes, dtype), finite)
+
+    def _outgrows(self, nbytes: int) -> bool:
+        """Attention's scores do, and a dozen float64 copies of them would not fit on the card."""
+        values = (node.meta["val"] for node in self.nodes)
+        return any(isinstance(each, torch.Tensor) and each.nbytes > nbytes for each in values)
 
 
 def _meets_padding(weight: Node, nodes: Sequence[Node]) -> bool:
@@ -54,14 +64,27 @@ def _meets_padding(weight: Node, nodes: Sequence[Node]) -> bool:
     return any(each["weight"] is weight and (each["transposed"] or any(each["padding"])) for each in convolutions)
 
 
+def _partly_read(call: FusedAttention[Node], nodes: Sequence[Node]) -> list[Node]:
+    """The source of causal attention's values. Each of PyTorch's kernels multiplies other unseen ones by zero."""
+    source = call.value
+    while source in nodes:
+        source = source.all_input_nodes[0]
+    return [] if call.diagonal is None else [source]
+
+
 def _flops(node: Node) -> int:
-    """Of a product, a convolution, or a custom op that has told PyTorch's FLOP counter its formula."""
+    """Of a product, a convolution, attention, or a custom op that has told PyTorch's FLOP counter its formula."""
+    if call := FusedAttention.of(node):  # that counter refuses grouped heads, and counts what a causal mask hides
+        return call.flops
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     return count_flops(node.target, args, kwargs, node.meta["val"])
 
 
-def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
-    """A module with a function `forward`. Names follow position, so equal regions give equal text."""
+def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], frees: bool = False) -> str:
+    """A module with a function `forward`. Names follow position, so equal regions give equal text.
+
+    With `frees` it deletes each value after its last use, at twice the length.
+    """
     graph = Graph()
     copies = {node: graph.placeholder(f"in{index}") for index, node in enumerate(inputs)}
     for index, node in enumerate(nodes):
@@ -70,7 +93,14 @@ def as_source(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[N
     graph.output(tuple(copies[node] for node in outputs))
     lines = graph.python_code("self").src.strip().replace("(self, ", "(", 1).splitlines()
     imports = "import torch._inductor.inductor_prims\n" * any("prims._low_memory" in line for line in lines)
-    return imports + _HEADER + "".join(line.partition(";  ")[0].rstrip() + "\n" for line in lines)
+    return imports + _HEADER + "".join(_statement(line, frees) for line in lines)
+
+
+def _statement(line: str, frees: bool) -> str:
+    """FX follows a statement with `;  a = b = None` for the values that it was the last to use."""
+    statement, _, cleared = line.partition(";  ")
+    dropped = cleared.split(" = ")[:-1] if frees else []
+    return statement.rstrip() + "\n" + f"    del {', '.join(dropped)}\n" * bool(dropped)
 
 
 def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:
@@ -83,6 +113,9 @@ def _title(nodes: Sequence[Node], dtype: torch.dtype) -> str:
         elif node.target is torch.ops.aten.convolution.default:
             operands = ("x".join(map(str, shape(each))) for each in node.all_input_nodes[:2])
             products.append("conv " + " by ".join(operands))
+        elif call := FusedAttention.of(node):
+            operands = ("x".join(map(str, shape(each))) for each in (call.query, call.key))
+            products.append("causal " * (call.diagonal is not None) + "attention " + " on ".join(operands))
         elif not is_reshape(node) and node.target not in _SILENT_OPS:
             ops.append(getattr(node.target, "_opname", str(node.target)))
     ops = list(dict.fromkeys(ops))
