@@ -22,6 +22,7 @@ from burnish.core.precision import Tf32
 
 aten = torch.ops.aten
 _LONGEST_SOFTMAX = 48  # nodes between attention's two products, with scaling, masking and casts
+_SEEDED = "prims.inductor_rand"  # what random ops have become in the halves of a graph with a backward
 
 TEMPLATES: tuple[Template, ...] = tuple(
     each.TEMPLATE for each in (recurrence, attention, matmul, convolution, scan, reduction, pooling)
@@ -58,7 +59,7 @@ def random_work(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
         follows = not found.isdisjoint(node.all_input_nodes) and (node.target is operator.getitem or is_pointwise(node))
-        if follows or is_random(node.target):
+        if follows or is_random(node.target) or str(node.target).startswith(_SEEDED):
             found.add(node)
     return found
 
