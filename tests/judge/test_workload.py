@@ -76,3 +76,15 @@ def test_higher_order_ops_and_parts_that_the_model_compiles():
     checked = check(function, (torch.randn(4, 4),), same=function)
     assert checked.caveat is None and checked.comparisons["same"].fault is None
     assert graphs, "the model's own torch.compile no longer compiles"
+
+
+@pytest.mark.parametrize("shapes", [[(24, 8), (3, 8, 16)], [(3, 8, 16), (16, 24)], [(8, 24), (24, 16)]])
+def test_the_grouped_product_of_a_mixture_of_experts_has_a_float64_run(shapes):
+    ends = torch.tensor([8, 8, 24], dtype=torch.int32)
+
+    def experts(a, b):
+        return torch.nn.functional.grouped_mm(a, b, offs=ends)
+
+    with torch.no_grad(), Workload(experts, [torch.randn(shape) for shape in shapes], {}) as workload:
+        checked = workload.check({"same": experts, "off": lambda a, b: 1.001 * experts(a, b)})
+    assert checked.caveat is None and [bool(each.fault) for each in checked.comparisons.values()] == [False, True]

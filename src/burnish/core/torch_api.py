@@ -22,6 +22,8 @@ import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name the
 
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+
 _RECOMPILE_LIMIT = 4096
 _HALF = "burnish_half"
 _trees: dict[str, Any] = {}

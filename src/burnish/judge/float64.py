@@ -9,7 +9,7 @@ import torch
 
 from burnish.core.fused_attention import GPU_OPS, FusedAttention
 from burnish.core.graphs import is_random
-from burnish.core.torch_api import Interceptor, schema_arguments, tree_map, written_arguments
+from burnish.core.torch_api import GROUPED_PRODUCT, Interceptor, schema_arguments, tree_map, written_arguments
 
 aten = torch.ops.aten
 
@@ -62,6 +62,23 @@ def _fused_attention(op: Any, args: Any, kwargs: dict[str, Any], call: FusedAtte
     return output, logsumexp, *rest
 
 
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None = None, bias: None = None, out_dtype: object = None
+) -> torch.Tensor:
+    """The product of a mixture's experts, which has no float64 kernel. `offs` ends the groups of a 2-D operand."""
+    if offs is None:
+        return a @ b
+    groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    if a.dim() == 3:
+        return _grouped_product(b.mT, a.mT, offs).mT.contiguous()
+    result = a.new_zeros(len(a), b.shape[2])
+    for group, weight in zip(groups, b, strict=True):
+        result[group] = a[group] @ weight
+    return result
+
+
 def _like(item: Any, device: torch.device) -> Any:
     return torch.zeros_like(item, device=device) if isinstance(item, torch.Tensor) else item
 
@@ -92,7 +109,11 @@ class Float64(Interceptor):
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(op, "is_view", False):
             return op(*args, **kwargs)
+        if op is aten.embedding.default:  # a vocabulary's table would take gigabytes
+            return widen(op(*args, **kwargs))
         args, kwargs = tree_map(widen, (args, kwargs))
+        if op is GROUPED_PRODUCT:
+            return _grouped_product(*args, **kwargs)
         if op in GPU_OPS and (call := FusedAttention.of_call(op, args, kwargs)):
             return _fused_attention(op, args, kwargs, call)
         if not is_random(op):
