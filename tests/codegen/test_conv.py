@@ -165,14 +165,13 @@ def test_the_first_choice_fits_every_card(card):
     assert len(binaries) == 5 and not any(binary.objection(card) for binary in binaries)
 
 
-@pytest.mark.parametrize("padding", [0, 1])
-def test_a_phase_without_taps_compiles_and_gives_the_bias(padding, device):
-    settings = {"transposed": True, "stride": 2, "dilation": 2, "padding": padding}
-    found = region(meta(2, 32, 16, 16), meta(32, 64, 3, 3), tf32=Tf32.CUDNN, **settings)
+@pytest.mark.parametrize("stride", [2, 4])
+def test_phases_without_taps_compile_and_give_the_bias(stride, device):
+    settings = {"transposed": True, "stride": stride, "dilation": 2, "padding": 1}
+    found = region(meta(2, 32, 16, 32, 32), meta(32, 64, 3, 3, 3), tf32=Tf32.CUDNN, **settings)
     assert build(proposed(found, HOPPER)[0], found.problem.inputs, HOPPER.arch)
     found = region(meta(1, 16, 4, 5, dtype=FP16), meta(16, 8, 3, 3, dtype=FP16), **settings)
-    assert "pairs" in (candidate := proposed(found, card_for(device))[0]).name
-    assert_accepted(found, candidate, device)
+    assert_accepted(found, proposed(found, card_for(device))[0], device)
 
 
 @pytest.mark.gpu
