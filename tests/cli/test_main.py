@@ -100,7 +100,7 @@ def test_ctrl_c_gives_a_report(problem, home):
             marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU"),
         ),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_bad_input_gives_one_message_and_status_2(tmp_path, text, options, message):
     if text is not None:

@@ -72,8 +72,11 @@ def test_a_rewrite_is_a_solution_that_the_referee_accepts(tmp_path):
     assert "rewrite" in proposal.idea and found.accepted and found.ms > 0, found
 
 
-def test_a_reference_that_cannot_be_traced_is_still_compiled(tmp_path):
-    made = assembler(problem(tmp_path, "x[x > 0] if x.sum() > 0 else x", "8"))
+@pytest.mark.parametrize(
+    ("forward", "layer"), [("x[x > 0] if x.sum() > 0 else x", "None"), ("self.layer(x)[0]", "torch.nn.GRU(8, 8)")]
+)
+def test_a_reference_that_cannot_be_traced_is_still_compiled(tmp_path, forward, layer):
+    made = assembler(problem(tmp_path, forward, "8, 8", layer))
     assert "torch.compile" in first_rule(made).idea
     with pytest.raises(BurnishError, match="takes no schedule: it cannot be traced"):
         made.instructions("schedule")
@@ -145,6 +148,7 @@ def test_a_faulty_schedule_is_refused_with_the_name_of_its_field(linear):
     ("template", "forward", "shape", "layer"),
     [
         ("reduction", "x.softmax(1)", "64, 4096", "None"),
+        ("attention", "(x @ x.mT).softmax(-1) @ x", "4, 512, 64", "None"),
         ("scan", "x.cumsum(0)", "2048, 1024", "None"),
         ("convolution", "self.layer(x).relu()", "8, 3, 128, 128", "torch.nn.Conv2d(3, 32, 3)"),
         ("pooling", "self.layer(x)", "4, 16, 256, 256", "torch.nn.MaxPool2d(7, 1)"),

@@ -8,7 +8,9 @@ from burnish.explore.history import fenced
 
 def regions(found: Sequence[Answer]) -> str:
     if not found:
-        return "The model has no region: no product, convolution, large reduction, scan, pooling or recurrence."
+        return (
+            "The model has no region: no product, attention, convolution, large reduction, scan, pooling or recurrence."
+        )
     lines = [f"{'name':<23}  {'calls':>5}  {'ms':>9}  {'floor ms':>9}  {'headroom ms':>11}  region"]
     for region in found:
         ms, floor_ms = ("-" if region[name] is None else f"{region[name]:.4g}" for name in ("ms", "floor_ms"))

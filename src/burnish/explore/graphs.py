@@ -50,6 +50,8 @@ class Traced:
             raise ValueError("it takes a Python float")
         weights: dict[str, torch.Tensor] = {}
         if isinstance(model, torch.nn.Module):
+            if any(isinstance(each, torch.nn.RNNBase) for each in model.modules()):
+                raise ValueError("its recurrent layer would be unrolled, so search its regions")
             weights = dict(model.named_parameters()) | dict(model.named_buffers())
         given, results = dict(_tensors(inputs, "inputs")), list[str]()
 

@@ -1,12 +1,14 @@
 """A schedule is a template's settings as JSON. It is checked field by field, and only then made into a kernel."""
 
 import json
+import re
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+from burnish.codegen.attention import propose as attention
 from burnish.codegen.conv import match as conv_match
 from burnish.codegen.conv import propose as conv
 from burnish.codegen.matmul import propose as matmul
@@ -23,7 +25,7 @@ from burnish.explore.settings import CandidateError
 _PORTABLE = Card("sm_80", 80, 108, 166912, 40 << 20)
 """What kernels are sized for where they can only be interpreted."""
 
-_POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_c", "box", "rows", "cols", "units", "warps", "vector")
+_POWERS_OF_TWO = re.compile(r"block_\w|box|rows|cols|units|warps|vector")
 _LARGEST = {"warps": 32, "stages": 16, "block_m": 256, "block_n": 256, "block_c": 256}
 _LARGEST_OTHER = 1 << 16
 
@@ -47,6 +49,8 @@ class Schedules:
             product = matmul.describe(nodes, Tf32.PRODUCTS in tf32)
             render, faults = partial(matmul.render, product, card=card), partial(_matmul_faults, product, card)
             found = cls("matmul", matmul.tilings(product, card), render, faults)
+        elif site.template is attention.TEMPLATE and (heads := attention.describe(nodes, Tf32.PRODUCTS in tf32)):
+            found = cls("attention", attention.tilings(heads, card), partial(attention.render, heads, card=card))
         elif site.template is conv.TEMPLATE:
             fusion = conv_match.of_region(nodes)
             found = cls("convolution", conv.tilings_for(fusion, tf32, card), partial(conv.render, fusion, card=card))
@@ -112,7 +116,7 @@ class Schedules:
     def _expected(self, name: str, kind: Any) -> str:
         if allowed := self._allowed(name, kind):
             return " or ".join(map(json.dumps, allowed))
-        size = f"{'a power of two' if name in _POWERS_OF_TWO else 'a whole number'} from 1 to {_largest(name)}"
+        size = f"{'a power of two' if _POWERS_OF_TWO.fullmatch(name) else 'a whole number'} from 1 to {_largest(name)}"
         return size if kind is int else f"a list of {len(getattr(self.known[0], name))}, each {size}"
 
 
@@ -126,7 +130,9 @@ def _largest(name: str) -> int:
 
 def _is_size(name: str, given: Any) -> bool:
     return (
-        type(given) is int and 1 <= given <= _largest(name) and (name not in _POWERS_OF_TWO or given.bit_count() == 1)
+        type(given) is int
+        and 1 <= given <= _largest(name)
+        and (not _POWERS_OF_TWO.fullmatch(name) or given.bit_count() == 1)
     )
 
 

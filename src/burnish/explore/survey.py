@@ -1,5 +1,6 @@
 """Lists the regions of a model by how far they are above their floors, once rules and templates have had their turn."""
 
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -14,6 +15,7 @@ from burnish.compiler.permissions import Permissions
 from burnish.compiler.planning import Planner
 from burnish.compiler.regions import Region
 from burnish.core import torch_api
+from burnish.core.fused_attention import FusedAttention
 from burnish.core.graphs import Product, is_reshape, value
 from burnish.core.nouns import Candidate, Outcome
 from burnish.core.precision import Tf32
@@ -83,5 +85,6 @@ def _measured(planner: Planner, tuner: Tuner, tf32: Tf32, progress: Progress) ->
 
 
 def _is_vendor_call(region: Region) -> bool:
-    work = [node for node in region.nodes if not is_reshape(node)]
-    return len(work) == 1 and (Product.of(work[0]) is not None or work[0].target is torch.ops.aten.convolution.default)
+    work = [node for node in region.nodes if not is_reshape(node) and node.target is not operator.getitem]
+    is_convolution = work[0].target is torch.ops.aten.convolution.default
+    return len(work) == 1 and bool(is_convolution or Product.of(work[0]) or FusedAttention.of(work[0]))
