@@ -53,9 +53,9 @@ def test_out_writes_a_plan_with_a_solution_that_the_judge_accepts(problem, tmp_p
     x, outputs = torch.randn(1024, 1024), []
     for name in ("Model", "ModelNew"):
         torch.manual_seed(42)
-        with torch.no_grad():
-            outputs.append(names[name](1024, 1024)(x))
+        outputs.append(names[name](1024, 1024)(x))
     torch.testing.assert_close(*outputs)
+    assert not outputs[1].requires_grad
     moved = (tmp_path / "plan").rename(tmp_path / "moved")
     verdict = json.loads(burnish("check", problem, moved / "model_new.py", "--device", "cpu", "--json").stdout)
     assert verdict["accepted"] and verdict["speedup"] > 2, verdict["reason"]

@@ -26,6 +26,7 @@ class ModelNew(torch.nn.Module):
         self.model = Model(*arguments)
         self.is_loaded = False
 
+    @torch.no_grad()  # the plan is for inference, and a call that needs gradients would go without it
     def forward(self, *inputs):
         if not self.is_loaded:  # only now has the model been moved to its device
             file = pathlib.Path(globals().get("__file__", "unnamed"))
