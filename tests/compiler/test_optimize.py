@@ -17,6 +17,7 @@ from burnish.compiler import confirm, planning
 from burnish.compiler.partition import Site
 from burnish.compiler.rules import Rewrite, find_rewrites
 from burnish.compiler.variants import Variant
+from burnish.core.nouns import Outcome, Verdict
 from burnish.search.tuner import Tuner
 
 from support.models import Pooled, optimize, pooled
@@ -87,7 +88,7 @@ def test_ragged_requests_from_four_threads_are_right_and_stop_compiling(optimize
         for _ in range(2):
             list(threads.map(request, range(200)))
             compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-    assert compiled[0] == compiled[1]
+    assert compiled[0] == compiled[1] and torch._dynamo.config.automatic_dynamic_shapes
 
 
 def test_cuda_graphs_take_turns_in_any_thread(device):
@@ -238,12 +239,15 @@ def test_a_winner_that_fails_on_the_models_activations_yields_to_its_runner_up(m
         problem = rewrite.region.problem
         right = f"# a kernel for {problem.key}\n" + real(rewrite)[0].source
         edit = "results[0] += 1e3 * any(bool(each.flatten()[0] == 1234) for each in inputs)"
-        slower = edited(replace(problem, source=right), "import time; time.sleep(0.002)", "steady")
-        return [edited(replace(problem, source=right), edit, "fragile"), slower]
+        return [edited(replace(problem, source=right), *each) for each in ((edit, "fragile"), ("pass", "steady"))]
+
+    def first_wins(tuner, task):
+        return Outcome("", task.candidates[0], {each.name: Verdict(True) for each in task.candidates}), False
 
     real = Rewrite.candidates
     monkeypatch.setattr(Rewrite, "candidates", candidates)
-    monkeypatch.setattr("burnish.search.tuner.Tuner._objection", lambda *_: None)
+    monkeypatch.setattr(Tuner, "start", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_tune", first_wins)
     monkeypatch.setattr("burnish.compiler.run.preload", lambda *_: None)
     monkeypatch.setattr("burnish.compiler.stitch.partition", lambda graph, tf32: _as_sites(graph, tf32))
     (region,) = optimize(model, (x,))[1]["regions"]

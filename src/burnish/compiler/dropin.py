@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from burnish.core.task import Model
@@ -81,10 +80,6 @@ def plain_forward(model: Model) -> Forward:
     chosen: Any = call_hooked if own is not None and "forward" in vars(model) else call
     name = f"forward_{next(_serial)}"
     return types.FunctionType(chosen.__code__.replace(co_name=name), chosen.__globals__, name, None, chosen.__closure__)
-
-
-def compile_forward(model: Model, backend: Callable[..., Any], dynamic: bool | None) -> Forward:
-    return torch.compile(plain_forward(model), backend=backend, dynamic=dynamic)
 
 
 def _sharing(cls: type, model: Module) -> Module:

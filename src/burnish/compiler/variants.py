@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.fx import Graph, GraphModule
 
-from burnish.compiler.dropin import Forward, compile_forward, dropin, plain_forward
+from burnish.compiler.dropin import Forward, dropin, plain_forward
 from burnish.compiler.identity import graph_key
 from burnish.compiler.kernel_ops import recording_calls
 from burnish.compiler.permissions import NONE, Permissions
@@ -142,7 +142,7 @@ def compile_for_any_shapes(model: Model, plan: Plan | None) -> Forward:
         tf32 = _tf32_for(inputs)
         return torch_api.compile_graph(module, inputs, partial(stitch, plan=plan, tf32=tf32), cache_key(plan, tf32))
 
-    return compile_forward(model, backend, dynamic=None)
+    return torch.compile(plain_forward(model), backend=backend)
 
 
 def _tf32_for(inputs: Sequence[Any]) -> Tf32:

@@ -203,20 +203,19 @@ def compile_within(
 ) -> Callable[..., Any]:
     """`torch.compile` at static shapes, with each condition in force while a frame of this function is compiled.
 
-    That is under Dynamo's lock, so other compilations and later calls see nothing of them.
+    That is under Dynamo's lock, so other compilations and later calls see nothing of them. Static shapes are one more:
+    `dynamic=False` changes a global setting around every call, and calls that overlap in threads leave it changed.
     """
-    from torch._dynamo import optimize
+    from torch._dynamo import config, optimize
 
-    if not conditions:
-        return torch.compile(function, backend=backend, dynamic=False)
-    context: Any = optimize(backend, dynamic=False)
+    context: Any = optimize(backend)
     if not hasattr(context, "callback"):  # the environment has turned Dynamo off
         return function
     convert = context.callback._torchdynamo_orig_backend
 
     @functools.wraps(convert)
     def convert_within(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
+        with config.patch(automatic_dynamic_shapes=False, assume_static_by_default=True), ExitStack() as stack:
             for condition in conditions:
                 stack.enter_context(condition())
             return convert(*args, **kwargs)
