@@ -11,11 +11,11 @@ from burnish.codegen.build import build
 from burnish.codegen.matmul.space import tilings
 from burnish.codegen.matmul.spec import describe
 from burnish.codegen.matmul.tiling import Tiling
-from burnish.core.device import Card
 from burnish.judge.settings import allowing_tf32
 
 from support import interpreter
 from support.graphs import CARDS, HOPPER, kernel, matmul_region, meta
+from support.matmul import assert_accepted, require
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -68,20 +68,6 @@ CASES = {
     ),
     "broadcast-batch": (torch.bmm, lambda d: (meta(2, 40, 168, dtype=d), meta(168, 56, dtype=d).expand(2, -1, -1))),
 }
-
-
-def require(tiling, device):
-    if tiling.form == "persistent" and device == "cpu":
-        pytest.skip("Gluon has no interpreter")
-    card = Card.of(torch.device(device)) if device == "cuda" else HOPPER
-    if (tiling.tma and not card.has_tma) or (tiling.form == "persistent" and card.arch != 90):
-        pytest.skip("this card does not run the form")
-    return card
-
-
-def assert_accepted(region, tiling, device):
-    found = interpreter.check(region.problem, kernel(region, tiling, require(tiling, device)), device)
-    assert found.fault is None, f"{region.problem.title}, {tiling}: {found.fault}"
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)

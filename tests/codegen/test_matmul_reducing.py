@@ -15,13 +15,13 @@ from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.reduce import propose as reduction
 from burnish.compiler.partition import partition
 from burnish.compiler.stitch import stitch
-from burnish.core.device import Card
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 
 from support import interpreter
 from support.graphs import CARDS, HOPPER, kernel, meta, trace
+from support.matmul import assert_accepted, require
 from support.plans import edited
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -84,20 +84,6 @@ def reducing_region(function, *tensors):
 def placed(tensors, device):
     """With the same strides on a device, since a region's constants name theirs."""
     return [TensorSpec.of(each).empty(device) for each in tensors]
-
-
-def require(tiling, device):
-    if tiling.form == "persistent" and device == "cpu":
-        pytest.skip("Gluon has no interpreter")
-    card = Card.of(torch.device(device)) if device == "cuda" else HOPPER
-    if (tiling.tma and not card.has_tma) or (tiling.form == "persistent" and card.arch != 90):
-        pytest.skip("this card does not run the form")
-    return card
-
-
-def assert_accepted(region, tiling, device):
-    found = interpreter.check(region.problem, kernel(region, tiling, require(tiling, device)), device)
-    assert found.fault is None, f"{region.problem.title}, {tiling}: {found.fault}"
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)

@@ -14,7 +14,7 @@ FILES = """\
 files:
   - {"name": "submission.py", "source": "@SUBMISSION@"}
   - {"name": "task.py", "source": "task.py"}
-  - {"name": "utils.py", "source": "../shared.py"}
+  - {"name": "utils.py", "source": "../common.py"}
   - {"name": "reference.py", "source": "reference.py"}
   - {"name": "eval.py", "source": "../not_copied.py"}
 lang: "py"
@@ -38,7 +38,7 @@ def ref_kernel(data):
 
 @pytest.fixture
 def folder(write):
-    write("set/shared.py", "FACTOR = 3.0")
+    write("set/common.py", "FACTOR = 3.0")
     write("set/scale/task.py", "class Settings: pass")
     write("set/scale/reference.py", REFERENCE)
     return write("set/scale/task.yml", FILES + TESTS + BENCHMARKS).parent
@@ -99,7 +99,7 @@ def test_a_submissions_faults_differ_from_this_machines(folder, write, monkeypat
         (FILES, "no `tests` and no `benchmarks`"),
         (FILES + "tests: [3]", "entry 1 of `tests` must be a mapping"),
         (FILES + "tests: [{rows: 3}]", r"generate_input\(rows=3\) failed"),
-        (FILES.replace("../shared", "../gone") + TESTS, r"gone\.py does not exist"),
+        (FILES.replace("../common", "../gone") + TESTS, r"gone\.py does not exist"),
         (FILES.replace('"py"', '"cu"') + TESTS, "reference in Python"),
         (TESTS, "no reference.py"),
         ("a: 1\nb: [", r"yml:2: not valid YAML"),

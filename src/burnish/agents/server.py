@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from burnish.agents.steps import Answer, Steps
-from burnish.batch.results import to_json
 from burnish.core.errors import BurnishError
+from burnish.core.extras import imported
+from burnish.core.strict_json import to_json
 from burnish.core.version import __version__
-from burnish.explore.extras import imported
 from burnish.formats.hubs import Sizing
 
 _INSTRUCTIONS = (

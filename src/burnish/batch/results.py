@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.core.device import Card, resolve_device
 from burnish.core.errors import BurnishError
+from burnish.core.strict_json import to_json
 from burnish.judge.bench import PROTOCOL
 
 Row = dict[str, Any]
@@ -81,11 +82,6 @@ def append(out: Path, row: Row) -> None:
             file.write(b"\n" * cut_off + to_json(row).encode() + b"\n")
     except OSError as error:
         raise BurnishError(f"Cannot write {out}: {error.strerror}. Once you can, the same command resumes.") from None
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def _difference(rows: Sequence[Row], wanted: Row) -> str | None:

@@ -148,6 +148,6 @@ def _steps(device: str, **options: Any) -> "Steps":
 
 
 def _show(found: Any, as_json: bool, in_words: Callable[[Any], str]) -> None:
-    from burnish.batch.results import to_json
+    from burnish.core.strict_json import to_json
 
     print(to_json(found, indent=2) if as_json else in_words(found))

@@ -42,7 +42,8 @@ def bench(
     if candidates is None and (memory_gb or backward):
         raise BurnishError("--backward and --memory-gb are for scoring solutions. Add --candidates DIR.")
     with stdout_kept_clean():
-        from burnish.batch import many, results, scoring, single
+        from burnish.batch import many, scoring, single
+        from burnish.core.strict_json import to_json
         from burnish.referee.options import Options
 
         if candidates is None:
@@ -57,4 +58,4 @@ def bench(
             )
             scored = scoring.score(paths, candidates, out, shard, device, options, jobs)
             totals, text = scored.to_dict(), str(scored)
-    print(results.to_json(totals, indent=2) if as_json else text)
+    print(to_json(totals, indent=2) if as_json else text)

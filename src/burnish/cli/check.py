@@ -46,7 +46,7 @@ def check(
         )
 
         from burnish.batch.checking import check_file
-        from burnish.batch.results import to_json
+        from burnish.core.strict_json import to_json
 
         judgement = check_file(problem, candidate, device, options, case)
     print(to_json(judgement.to_dict(), indent=2) if as_json else judgement)

@@ -19,8 +19,8 @@ def export(
 ) -> None:
     """Write the searches in the store as data to train a model on, or what they have taught."""
     with stdout_kept_clean():
-        from burnish.batch.results import to_json
         from burnish.batch.searching import write_lines
+        from burnish.core.strict_json import to_json
         from burnish.explore.export import rows
 
         count = write_lines(out, (to_json(row) + "\n" for row in rows(kind, runs or ())))

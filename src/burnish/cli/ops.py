@@ -21,7 +21,7 @@ def ops(
 ) -> None:
     """List, describe or benchmark the library's ops. The exit status is 1 if a kernel gives a wrong result."""
     with stdout_kept_clean(), time_limit(timeout):
-        from burnish.batch.results import to_json
+        from burnish.core.strict_json import to_json
         from burnish.report.op_library import any_wrong, describe, survey
 
         rows = survey(name, device, measure, case)

@@ -57,8 +57,8 @@ def optimize(
     with stdout_kept_clean(), time_limit(timeout):
         from rich.console import Console
 
-        from burnish.batch.results import to_json
         from burnish.batch.single import Settings, optimize_target
+        from burnish.core.strict_json import to_json
         from burnish.explore import credentials
         from burnish.explore.chat import Endpoint
         from burnish.explore.moves import Budget as Limits

@@ -59,8 +59,9 @@ def search(
     if llm is None and (llm_url is not None or llm_tokens is not None):
         raise BurnishError("--llm-url and --llm-tokens are for a language model. Add --llm MODEL.")
     with stdout_kept_clean():
-        from burnish.batch import results, searching
+        from burnish.batch import searching
         from burnish.core.progress import Progress
+        from burnish.core.strict_json import to_json
         from burnish.explore import credentials, moves
         from burnish.explore.chat import Endpoint
         from burnish.explore.searching import Method
@@ -81,5 +82,5 @@ def search(
             seed=seed,
         )
         result = searching.search_problem(problem, device, options, case, method, out, Progress(True))
-    print(results.to_json(result.to_dict(), indent=2) if as_json else result)
+    print(to_json(result.to_dict(), indent=2) if as_json else result)
     raise typer.Exit(2 if result.status == "nothing-judged" else 0)

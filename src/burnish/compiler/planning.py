@@ -65,8 +65,8 @@ class Planner:
         self._tune(self._kernels(lambda site: site.regions[:1]))
         self._tune(self._kernels(self._second_choices))
 
-    def promote_runner_up(self, key: str, fault: str) -> bool:
-        """After a fault of its winner, let an entry's other kernels compete. Returns whether one has won."""
+    def promote_runner_up(self, key: str, fault: str) -> None:
+        """After a fault of its winner, let an entry's other kernels compete."""
         entry, failed = self.entries[key], self.entries[key].outcome.winner
         assert failed
         verdicts = dict(entry.outcome.verdicts)
@@ -77,7 +77,6 @@ class Planner:
         (outcome,) = self._tuner.tune([Task(entry.problem, others)])
         if outcome.winner:
             entry.outcome, entry.dropped = replace(outcome, verdicts={**verdicts, **outcome.verdicts}), ""
-        return outcome.winner is not None
 
     def drop_unplaced(self) -> None:
         """Once the plan is final: a winner may have yielded to a larger region everywhere, or lost its rewrite."""

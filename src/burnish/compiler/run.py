@@ -99,7 +99,7 @@ class Run:
         self._progress("checking the winners on the model's activations")
         try:
             for key, winner in plan.winners.items():
-                if winner.kind == "kernel":
+                if winner.kind == "kernel" and key not in passed:
                     preload(winner, self._planner.entries[key].problem.inputs)
             with self.lease.hold(), self._permissions.settings():
                 return audit(self._capture.graphs, plan, self._tf32, passed)

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from burnish.core.errors import BurnishError, summarize
+from burnish.core.extras import imported
 from burnish.core.progress import Progress
 from burnish.explore import credentials
-from burnish.explore.extras import imported
 
 CHARACTERS_PER_TOKEN = 3  # low for code, so that an estimate errs on the side of the budget
 _ATTEMPTS = 4

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from burnish.core import source
 from burnish.core.errors import BurnishError
+from burnish.core.extras import imported
 from burnish.core.progress import Progress
 from burnish.explore.chat import Chat, Endpoint
-from burnish.explore.extras import imported
 from burnish.explore.languages import Assembler
 from burnish.explore.loop import Loop, opened
 from burnish.explore.moves import Budget, Proposer

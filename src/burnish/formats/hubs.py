@@ -1,17 +1,16 @@
 """Models of transformers and timm, by hub name or folder, with a typical call for each."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from burnish.core.errors import BurnishError, summarize
+from burnish.core.extras import imported
 from burnish.core.torch_api import model_from_config
 from burnish.formats.problem import SEED, seed_all
 
@@ -52,7 +51,7 @@ def load(target: str, device: torch.device, sizing: Sizing) -> tuple[Module, Cal
 
 
 def _transformers(name: str, device: torch.device, sizing: Sizing) -> tuple[Module, Call]:
-    transformers = _imported("transformers", "hf")
+    transformers = imported("transformers", "An hf: target", extra="hf")
     with _loading(f"hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         dtype = DTYPES[sizing.dtype] if sizing.dtype else config.dtype or torch.float32
@@ -103,7 +102,7 @@ def _token_ids(config: Any, sizing: Sizing) -> torch.Tensor:
 
 
 def _timm(name: str, device: torch.device, sizing: Sizing) -> tuple[Module, Call]:
-    timm = _imported("timm", "timm")
+    timm = imported("timm", "A timm: target")
     if sizing.tokens:
         raise BurnishError("A model of timm takes no tokens. Leave --tokens out.")
     place = "local-dir:" if Path(name).is_dir() else "hf-hub:" if "/" in name and ":" not in name else ""
@@ -111,13 +110,6 @@ def _timm(name: str, device: torch.device, sizing: Sizing) -> tuple[Module, Call
         model = timm.create_model(place + name, pretrained=not sizing.random_weights)
     dtype, shape = DTYPES[sizing.dtype or "fp32"], timm.data.resolve_model_data_config(model)["input_size"]
     return model.to(device, dtype), ((torch.randn(sizing.batch or 1, *shape, dtype=dtype, device=device),), {})
-
-
-def _imported(package: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise BurnishError(f"This target needs {package} ({error}). Install Burnish's extra `{extra}`.") from None
 
 
 @contextmanager

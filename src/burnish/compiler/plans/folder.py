@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError
+from burnish.core.strict_json import to_json
 
 MANIFEST = "manifest.json"
 FORMAT = "burnish-plan"
@@ -41,7 +42,7 @@ def write(folder: Path, fields: Mapping[str, Any], files: Mapping[str, str]) -> 
     check_writable(folder)
     manifest = {"format": FORMAT, "version": VERSION, **fields}
     manifest["files"] = {name: _checksum(text) for name, text in files.items()}
-    manifest = json.loads(json.dumps(manifest), parse_constant=lambda _: None)  # strict JSON has no NaN
+    manifest = json.loads(to_json(manifest))  # the checksum is of what a reader will get
     manifest["checksum"] = _manifest_checksum(manifest)
     target = folder.resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")

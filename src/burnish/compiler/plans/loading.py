@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch.fx import Graph
@@ -13,7 +13,7 @@ from torch.fx import Graph
 from burnish.compiler.dropin import dropin, unwrap
 from burnish.compiler.identity import outline_of
 from burnish.compiler.kernel_ops import kernel_op
-from burnish.compiler.optimize import check_model
+from burnish.compiler.optimize import AnyModel, check_model
 from burnish.compiler.plans import folder, manifest
 from burnish.compiler.plans.elsewhere import verified_for
 from burnish.compiler.plans.saving import as_path
@@ -26,8 +26,6 @@ from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.task import Model
 from burnish.judge.workload import device_of
-
-AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def load(path: str | os.PathLike[str], model: AnyModel) -> AnyModel:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from random import Random
 
-from burnish.explore.extras import imported
+from burnish.core.extras import imported
 from burnish.explore.history import History
 from burnish.explore.moves import Proposal, Request
 from burnish.explore.settings import Space, Values

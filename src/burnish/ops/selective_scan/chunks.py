@@ -13,7 +13,6 @@ _BY_LENGTH = ((16, 16), (32, 32), (4096, 64))
 _BEYOND = 128
 
 MOST_TILE_ELEMENTS = 4096  # of [states, chunk]: 16 for each thread of 8 warps, the most that may use 255 registers
-MOST_STATES = MOST_TILE_ELEMENTS // SIZES[0]
 
 
 def chunk_size(length: int, states: int) -> int:
