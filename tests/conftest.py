@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -24,6 +26,11 @@ def _seed():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+def pytest_sessionstart():
+    """A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import zipfile
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -72,10 +71,7 @@ def test_a_hub_model_from_a_config(tmp_path):
 
 def test_ctrl_c_gives_a_report(problem, home):
     command = [*COMMAND, "optimize", str(problem), "--device", "cpu", "--json"]
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=listen
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "compiling torch.compile" in line)
         process.send_signal(signal.SIGINT)
         stdout, stderr = process.communicate(timeout=300)
