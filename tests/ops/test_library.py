@@ -1,6 +1,7 @@
 """What holds for every op. The cases come from its declaration."""
 
 import doctest
+import json
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from burnish.ops.ahead import META, compile_ahead, rehearse
 from burnish.ops.dispatch import REFERENCE, objection
 from burnish.ops.registration import OPS
 from burnish.ops.trial import Trial, drawn_gradients, evaluate
+from burnish.report.op_bench import shown_argument
 from burnish.report.op_library import describe, survey
 
 from support import interpreter
@@ -252,6 +254,13 @@ def test_the_selective_scan_is_that_of_transformers_mamba():
 def test_bad_arguments_are_named(call, words):
     with pytest.raises(burnish.BurnishError, match=words):
         call(burnish.ops, torch.ones)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_arguments_of_every_case_can_be_shown_as_json(name):
+    op = OPS[name].op
+    shown = [list(map(shown_argument, op.arguments(case, META))) for case in op.cases]
+    assert len(json.loads(json.dumps(shown))) == len(op.cases)
 
 
 def test_a_benchmark_row_has_a_time_and_a_peer(device):
