@@ -16,6 +16,7 @@ from burnish.judge.lease import Lease
 from burnish.judge.tolerance import compare_one
 from burnish.ops.ahead import META, compile_ahead, rehearse
 from burnish.ops.dispatch import REFERENCE, objection
+from burnish.ops.plain_calls import PlainCalls
 from burnish.ops.registration import OPS
 from burnish.ops.trial import Trial, drawn_gradients, evaluate
 from burnish.report.op_bench import shown_argument
@@ -219,6 +220,28 @@ def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(getattr(burnish.ops, name).__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_plain_call_skips_the_dispatcher_and_gives_the_same(name, monkeypatch):
+    registered = OPS[name]
+    op, args = registered.op, registered.op.arguments(first_case(name), CPU)
+    grads = drawn_gradients(op, args)
+    with torch.profiler.profile() as profile:
+        observed = evaluate(op, registered, args, grads)
+    assert f"burnish::{name}" in {event.name for event in profile.events()}
+    monkeypatch.setattr(registered, "forward", None)
+    monkeypatch.setattr(registered, "backward", None)
+    torch.testing.assert_close(evaluate(op, registered, args, grads), observed, rtol=0, atol=0, equal_nan=True)
+
+
+def test_arguments_that_need_converting_go_through_the_dispatcher():
+    plain = PlainCalls(OPS["soft_dtw"].forward)
+    x = torch.ones(1, 2, 3)
+    assert plain.include([x, torch.nn.Parameter(x), 1.0, 0, None, None])
+    assert not plain.include([x, x, 1, 0, None, None]) and not plain.include([x, x, 1.0, False, None, None])
+    for odd in (x.to_sparse(), x.to(META), x.cfloat().conj().imag, None):
+        assert not plain.include([x, odd, 1.0, 0, None, None])
 
 
 def test_a_recurrence_has_the_values_worked_out_by_hand():

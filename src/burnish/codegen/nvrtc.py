@@ -38,13 +38,13 @@ class Kernels:
             launches.append(Launch(self, name, shared_bytes))
             return
         device = torch.cuda.current_device()
-        function, stream = self._function(name, shared_bytes, device), torch_api.stream_handle(device)
+        function, stream = self._function(name, device), torch_api.stream_handle(device)
         cuda_driver.launch(function, blocks, threads, shared_bytes, stream, list(map(as_word, args)))
 
-    def _function(self, name: str, shared_bytes: int, device: int) -> int:
+    def _function(self, name: str, device: int) -> int:
         cuda_driver.bind_context(device)
         if (name, device) not in self._functions:
-            self._functions[name, device] = cuda_driver.load(cubin(self.source, self.arch), name, shared_bytes)
+            self._functions[name, device] = cuda_driver.load(cubin(self.source, self.arch), name, device)
         return self._functions[name, device]
 
 
@@ -68,7 +68,7 @@ class Launch:
         return cubin(self.kernels.source, self.kernels.arch)
 
     def load_onto_device(self) -> None:
-        self.kernels._function(self.name, self.shared_bytes, torch.cuda.current_device())
+        self.kernels._function(self.name, torch.cuda.current_device())
 
 
 @contextmanager

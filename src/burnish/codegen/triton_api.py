@@ -21,6 +21,8 @@ from triton.runtime.jit import JITFunction
 from burnish.core.errors import BurnishError
 from burnish.core.home import home
 
+_archs: dict[int | str, int] = {}
+
 
 @contextmanager
 def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
@@ -67,7 +69,12 @@ def compiling_in_parallel(arch: int | None = None) -> Iterator[None]:
 
 def target_arch() -> int:
     """The compute capability that a launch would now be compiled for. The interpreter stands in for Hopper."""
-    return 90 if triton.knobs.runtime.interpret else int(triton.runtime.driver.active.get_current_target().arch)
+    if triton.knobs.runtime.interpret:
+        return 90
+    driver = triton.runtime.driver.active
+    if (device := driver.get_current_device()) not in _archs:
+        _archs[device] = int(driver.get_current_target().arch)
+    return _archs[device]
 
 
 @contextmanager

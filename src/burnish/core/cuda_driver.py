@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 _LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
-_MOST_DYNAMIC_SHARED_BYTES = 8  # the number of that attribute of a function
+_STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 8  # the numbers of those attributes of a function
+_MOST_SHARED_BYTES_A_BLOCK = 97  # and of a device
 
 
 class _IpcHandle(ctypes.Structure):
@@ -67,12 +68,14 @@ def bind_context(device: int) -> None:
         _call("cuCtxSetCurrent", context)
 
 
-def load(cubin: bytes, name: str, shared_bytes: int) -> int:
-    """The handle of a kernel that may use so much dynamic shared memory."""
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+def load(cubin: bytes, name: str, device: int) -> int:
+    """The handle of a kernel. Each of its launches may ask for as much shared memory as the card has."""
+    module, function, static, most = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
     _call("cuModuleLoadData", ctypes.byref(module), cubin)
     _call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
-    _call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
+    _call("cuFuncGetAttribute", ctypes.byref(static), _STATIC_SHARED_BYTES, function)
+    _call("cuDeviceGetAttribute", ctypes.byref(most), _MOST_SHARED_BYTES_A_BLOCK, device)
+    _call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, most.value - static.value)
     return function.value or 0
 
 

@@ -68,6 +68,25 @@ def vjp_inside_op(function: Callable[..., Any], inputs: Sequence[torch.Tensor], 
         return torch.func.vjp(function, *inputs)[1](grads)
 
 
+def is_unobserved() -> bool:
+    """Whether an op called now would meet no tracer, transform, mode or profiler."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd._profiler_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values, as that of a sparse, batched or lazily negated tensor does not."""
+    has_memory = torch._C._has_storage(tensor) and (tensor.is_cuda or tensor.is_cpu)
+    return has_memory and not (tensor.is_neg() or tensor.is_nested or torch._is_functional_tensor(tensor))
+
+
 def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

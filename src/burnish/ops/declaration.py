@@ -156,10 +156,13 @@ class Op:
     cards: Sequence[str] = ()
     """On which its shipped kernels have passed their tests."""
     signature: inspect.Signature = field(init=False)
+    names: tuple[str, ...] = field(init=False)
+    """Of the arguments."""
     output_count: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "signature", inspect.signature(self.reference))
+        object.__setattr__(self, "names", tuple(self.signature.parameters))
         object.__setattr__(self, "output_count", len(get_args(self.signature.return_annotation)) or 1)
 
     @property
@@ -179,7 +182,7 @@ class Op:
         return list(results[0 if self.keeps_outputs else self.output_count :])
 
     def named(self, args: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.signature.parameters, args, strict=True))
+        return dict(zip(self.names, args, strict=True))
 
     def learning(self, args: Sequence[Any], spares: bool = False) -> list[int]:
         """The places of the arguments that get a gradient."""

@@ -17,6 +17,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.torch_api import vjp_inside_op
 from burnish.ops.declaration import Op, as_tuple, is_float, replaced
 from burnish.ops.dispatch import AUTO, select
+from burnish.ops.plain_calls import PlainCalls, are_plain
 
 _library = torch.library.Library("burnish", "FRAGMENT")
 
@@ -37,14 +38,31 @@ class Registered:
         torch.library.register_autograd(self.forward, self._differentiate, setup_context=self._keep, lib=_library)
         torch.library.register_autograd(self.backward, self._refuse, lib=_library)
         torch.library.register_vmap(self.forward, self._map, lib=_library)
+        self._plain, self._function = PlainCalls(self.forward), self._autograd_function()
         self._narrowed = [name in op.autocast for name in op.signature.parameters]
 
     def __call__(self, *args: Any, kernel: str = AUTO) -> list[Tensor]:
         if any(self._narrowed):
             args = tuple(_autocast(each) if cast else each for each, cast in zip(args, self._narrowed, strict=True))
         saves = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
-        results: list[Tensor] = self.forward(*args, kernel, saves)
-        return results[: self.op.output_count]
+        if torch.compiler.is_compiling() or not self._plain.include(args):
+            results = self.forward(*args, kernel, saves)
+        else:
+            results = self._function.apply(*args, kernel, True) if saves else _forward(self.op, *args, kernel, False)
+        return list(results[: self.op.output_count])
+
+    def _autograd_function(self) -> Any:
+        """What the registered op does, without the dispatcher."""
+
+        def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+            self._keep(ctx, inputs, results := _forward(self.op, *inputs))
+            return tuple(results)
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return self._differentiate(ctx, grads)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(f"burnish_{self.op.name}_", (torch.autograd.Function,), methods)
 
     def _map(self, info: Any, dims: Sequence[int | None], *given: Any) -> tuple[list[Tensor], list[int]]:
         """One call for each entry, so that any argument may be mapped, weights included."""
@@ -79,7 +97,8 @@ class Registered:
             for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
         ]
         spares = not self.op.named(ctx.needs_input_grad[: len(args)]).get(self.op.costly_gradient, True)
-        found = self.backward(given, kept, *args, ctx.kernel, spares)
+        is_plain = not torch.is_grad_enabled() and self._plain.include(args) and are_plain([*given, *kept])
+        found = (partial(_backward, self.op) if is_plain else self.backward)(given, kept, *args, ctx.kernel, spares)
         return *replaced([None] * len(args), self.op.learning(args, spares), found), None, None
 
     def _refuse(self, *_: Any) -> None:
@@ -136,11 +155,11 @@ def _fake_backward(op: Op, grads: Sequence[Tensor], kept: Sequence[Tensor], *giv
 
 
 def _check(op: Op, args: Sequence[Any]) -> None:
-    first = next(iter(op.signature.parameters))
+    names, device = op.names, args[0].device
     try:
-        for name, each in op.named(args).items():
-            if isinstance(each, Tensor) and each.device != args[0].device:
-                raise BurnishError(f"{name} is on {each.device} and {first} on {args[0].device}. Move one of them.")
+        for name, each in zip(names, args, strict=True):
+            if isinstance(each, Tensor) and each.device != device:
+                raise BurnishError(f"{name} is on {each.device} and {names[0]} on {device}. Move one of them.")
         op.check(*args)
     except BurnishError as error:
         raise BurnishError(f"{op.name}: {error}") from None
@@ -161,5 +180,12 @@ def _autocast(item: Any) -> Any:
 @contextmanager
 def _running_on(device: torch.device) -> Iterator[None]:
     """Triton launches on the current GPU, wherever the tensors are. Autocast must not reach inside a reference."""
-    with torch.cuda.device(device if device.type == "cuda" else -1), torch.autocast(device.type, enabled=False):
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False), _running_on(device):
+            yield
+    elif kind == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            yield
+    else:
         yield

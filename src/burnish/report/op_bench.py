@@ -16,7 +16,7 @@ from burnish.core.tensors import TensorSpec, dtype_name
 from burnish.judge.ceilings import measure_ceilings
 from burnish.judge.lease import Lease
 from burnish.judge.settings import tf32_allowed
-from burnish.judge.timing import Timer, speedup
+from burnish.judge.timing import LEAST_ROUNDS, Timer, speedup
 from burnish.judge.tolerance import Comparison
 from burnish.ops.ahead import compile_ahead
 from burnish.ops.declaration import Op
@@ -29,6 +29,7 @@ from burnish.store.database import Store
 Functions = Mapping[str, Callable[..., Any]]
 
 _RACE_S = 0.1
+_SLOW_MS, _ROUNDS_IF_SLOW = 30, 3  # a reference that loops in Python can take seconds a call
 _COMPILED = "torch.compile"
 _TIMES = ("ms", "peer", "peer_ms", "speedup", "speedup_interval", "floor_fraction")
 
@@ -120,9 +121,11 @@ def _measure(
     calls = {name: partial(evaluate, op, each, trial.args, grads) for name, each in {**right, **peers}.items()}
     floor_ms = op.cost(trial.args, op.outputs(*trial.args), backward).floor_ms(card, ceilings, tf32_allowed())
     timer = Timer(device)
-    row |= _times(timer.race(calls, _RACE_S), list(right), floor_ms)
-    if device.type == "cuda":
-        row["on_device"] = _times(timer.race(calls, _RACE_S, with_host=False), list(right), floor_ms)
+    brief = {name: call for name, call in calls.items() if timer.once(call).device_ms < _SLOW_MS}
+    least_rounds = LEAST_ROUNDS if len(brief) == len(calls) else _ROUNDS_IF_SLOW
+    row |= _times(timer.race(calls, _RACE_S, least_rounds=least_rounds), list(right), floor_ms)
+    if device.type == "cuda" and {*right, row["peer"]} <= set(brief):
+        row["on_device"] = _times(timer.race(brief, _RACE_S, with_host=False), list(right), floor_ms)
     peaks = {"peak_bytes": shipped, "peer_peak_bytes": row["peer"]}
     return row | {key: _peak_bytes(calls[name], device) for key, name in peaks.items()}
 
