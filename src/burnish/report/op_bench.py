@@ -1,5 +1,6 @@
 """Checks and times an op's cases, beside its other kernels and its peers."""
 
+import gc
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -37,7 +38,7 @@ _TIMES = ("ms", "peer", "peer_ms", "speedup", "speedup_interval", "floor_fractio
 def bench(registered: Registered, device: torch.device, only: str | None, say: Progress) -> Iterator[dict[str, Any]]:
     """A row for the forward of each case that suits the device. Its `training` is the forward and backward together.
 
-    Kernels and peers are compiled while the card is free for others.
+    All kernels are compiled first, side by side, while the card is free for others. Peers compile in a shared turn.
     """
     op, card = registered.op, Card.of(device)
     size = "model" if device.type == "cuda" else "small"
@@ -48,7 +49,8 @@ def bench(registered: Registered, device: torch.device, only: str | None, say: P
             compile_ahead(op, cases, every_kernel=True)
     for case in cases:
         say(f"{op.name}: {case}")
-        peers, absent = load_peers(op, case, device)
+        with Lease(device).hold(shared=True):
+            peers, absent = load_peers(op, case, device)
         with torch.cuda.device(device if device.type == "cuda" else -1), Lease(device).hold():
             ceilings = _ceilings(device, card)
             trial = Trial(op, op.arguments(case, device))
@@ -90,6 +92,7 @@ def load_peers(op: Op, case: str, device: torch.device) -> tuple[Functions, dict
         for grads in ([], drawn_gradients(op, args))[: 1 + op.has_backward]:
             with suppress(Exception):  # the check meets it again, and reports it
                 evaluate(op, function, args, grads)
+    gc.collect()  # a failed call's frames hold its tensors, and refer to one another
     return peers, absent
 
 

@@ -246,7 +246,6 @@ _PLAIN = estimated(32, 1, 8), estimated(128, 1, 5), estimated(128, 2, 4)
 TILINGS = [
     Tiling("waves-overlapped", _GATED, _PLAIN, overlaps=True),
     Tiling("waves", _GATED, _PLAIN),
-    Tiling("waves-256", _GATED, (*_PLAIN[:2], estimated(256, 1, 4)), overlaps=True),
     PORTABLE,
 ]
 """The first that takes a call is shipped."""

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_floats, require_shape
-from burnish.ops.declaration import Kernel, Op, memory_bound
+from burnish.ops.declaration import Op, memory_bound
 from burnish.ops.linear_recurrence import reference
 from burnish.ops.linear_recurrence.cases import CASES
 from burnish.ops.linear_recurrence.walk import WALKS
@@ -36,18 +36,13 @@ def _check(a: Tensor, b: Tensor, dim: int, initial: Tensor | None, reverse: bool
     require_shape("that of b without dim", step, initial=initial)
 
 
-def _choose(*_: object) -> Kernel:
-    """A guess: it has not been measured on any card."""
-    return WALKS[4]
-
-
 _OP = register(
     Op(
         reference.linear_recurrence,
         check=_check,
         outputs=lambda a, b, *_: [b.new_empty(b.shape)],
         kernels=list(WALKS.values()),
-        choose=_choose,
+        choose=lambda *_: WALKS[4],
         cases=CASES,
         cost=memory_bound,
         keeps_outputs=True,

@@ -23,6 +23,8 @@ _FAMILIES = (
     Family("pingpong_thirds", pingpong=True, in_thirds=True),
 )
 _CHAIN_BLOCK = 2048
+_SHORT_DEPTH = 1024  # up to which a tile's epilogue takes long enough, beside its products, to be worth hiding
+_MANY_OUTPUTS = 3 * 132 * 128 * 128  # three tiles for each of an H100's SMs, so that there is one to hide it behind
 
 _PLAIN = Epilogue((), ("product0",))
 _BIASED = Epilogue(("biased = product0 + side",), ("biased",))
@@ -35,6 +37,13 @@ _SLOPE = (
 _GATED = Epilogue((*_SILU, _HIDDEN), ("hidden",))
 _GATED_WITH_SLOPES = Epilogue((*_SILU, _HIDDEN, _SLOPE), ("hidden", "slope", "silu"))
 _GATED_BACKWARD = Epilogue((*_SILU, _SLOPE, "d_gate = side * slope", "d_up = side * silu"), ("d_gate", "d_up"))
+
+
+def choose(choices: Sequence[Kernel], x: Tensor, weight: Tensor, *rest: object) -> Kernel:
+    usual, pingpong, *_ = choices
+    outputs, depth = weight.shape
+    hides_epilogue = depth <= _SHORT_DEPTH and x.numel() * outputs >= _MANY_OUTPUTS * depth
+    return pingpong if hides_epilogue and not pingpong.declines(x, weight, *rest) else usual
 
 
 def _linear(family: Family, saves: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The declarations, and the functions that users call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -77,7 +78,7 @@ def _declare(
             check=check,
             outputs=lambda x, weight, *_: [x.new_empty(*x.shape[:-1], weight.shape[0])],
             kernels=choices,
-            choose=lambda *_: choices[0],
+            choose=partial(kernels.choose, choices),
             cases=calls,
             cost=cost,
             autocast=tensors,

@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish.codegen.sizes import cdiv, next_power_of_2
 from burnish.ops.declaration import Kernel
 from burnish.ops.selective_scan.backward import selective_backward, selective_boundaries
-from burnish.ops.selective_scan.chunks import MOST_TILE_ELEMENTS, SIZES
+from burnish.ops.selective_scan.chunks import MOST_TILE_ELEMENTS, SIZES, for_training
 from burnish.ops.selective_scan.forward import selective_forward
 
 _WALK_THREAD_ELEMENTS = 32  # of a tile: the walks hold three tiles in registers, and fewer warps exchange less
@@ -120,8 +120,13 @@ def _projection(tensor: Tensor, dim: int) -> tuple[Tensor, int, int, int, int]:
 
 
 def _kernel(chunk: int) -> Kernel:
-    steps: list[Any] = [_forward, _backward, _saved, _declines]
-    return Kernel(f"chunk-{chunk}", *(partial(each, chunk) for each in steps))
+    short = for_training(chunk)
+
+    def forward(saves: bool, *args: Any) -> list[Tensor]:
+        return _forward(short if saves else chunk, saves, *args)
+
+    steps = forward, partial(_backward, short), partial(_saved, short), partial(_declines, chunk)
+    return Kernel(f"chunk-{chunk}", *steps)
 
 
 KERNELS = {chunk: _kernel(chunk) for chunk in SIZES}

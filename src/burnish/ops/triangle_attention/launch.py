@@ -132,8 +132,7 @@ def _padded(bias: Tensor, height: int, width: int) -> Tensor:
 
 # With heads this narrow, the cache's bandwidth and the exponentials set the pace, not the tensor cores.
 TILINGS = [
-    Tiling("group-4", Tile(128, 64, 8, 3), Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), 4, 64),
-    Tiling("group-4-tall", Tile(128, 64, 4, 3), Tile(128, 32, 8, 3), Tile(128, 32, 4, 3), 4, 64),
+    Tiling("group-4", Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3), 4, 64),
     Tiling("group-2", Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), 2, 64),
     Tiling("portable", Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), 2, 64, needs_hopper=False),
     Tiling("wide", Tile(64, 32, 4, 2), Tile(64, 16, 4, 2), Tile(64, 16, 4, 2), 1, 256, needs_hopper=False),

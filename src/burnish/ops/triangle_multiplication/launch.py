@@ -129,10 +129,10 @@ def _planes(x: Tensor, direction: str, mask: Tensor | None, p_in_weight: Tensor,
     return [x.new_empty(count * x.shape[0], _side(x), _side(x)) for count in counts]
 
 
-# Each program streams all the weights from the cache, so taller tiles move fewer bytes. Two on an SM overlap better.
+# Each program streams all the weights from the cache. Tiles of 128 pairs move fewer bytes, but two of 64 on an SM
+# overlap, and are faster.
 TILINGS = [
-    Tiling("pairs-128-64", Tile(128, 32, 8, 2), Tile(64, 32, 4, 3), 256),
-    Tiling("pairs-64-128", Tile(64, 32, 4, 2), Tile(128, 32, 8, 3), 256),
+    Tiling("pairs-64", Tile(64, 32, 4, 2), Tile(64, 32, 4, 3), 256),
     Tiling("portable", Tile(32, 16, 4, 2), Tile(16, 16, 4, 2), 512, needs_hopper=False),
 ]
 """The first that takes a call is shipped."""
