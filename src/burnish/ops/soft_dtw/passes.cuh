@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(SIDE, RESIDENT) soft_dtw_forward(PA
     const double cost = tile.sweep<false>(planes, top);
     tile.edges[tile.place(0, 0)].right[threadIdx.x] = cost;
     tile.announce(1);
-    if (tile.is_last() && threadIdx.x == tile.rows - 1) results[tile.pair] = cost >= FAR ? INFINITE : cost / tile.scale;
+    if (tile.is_last() && threadIdx.x == tile.rows - 1) results[tile.pair] = cost >= FAR ? INFINITE : cost / tile.softmin.scale;
 }
 
 // E[i, j] is the probability that the path visits a cell. It flows back from the last cell in the forward's shares, so

@@ -1,9 +1,10 @@
 // A block is one warp, and takes one tile of one pair's table R. Lane i has row i.
-// R is in units of gamma / log2(e), and a double whatever Real is: it outgrows gamma by more than a float resolves.
+// R is a double whatever Real is: it outgrows gamma by more than a float resolves.
 
 // Instructions: the wavefront waits for these, so each is the lightest that will do.
 inline float dtw_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 inline float dtw_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+inline double dtw_unfused_product(double a, double b) { return __dmul_rn(a, b); }
 inline uint32 dtw_acquire(const uint32* at) {
     uint32 x;
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
@@ -13,12 +14,28 @@ inline void dtw_release(uint32* at, uint32 x) {
     asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
 }
 // End of the instructions.
-inline double dtw_exp2(double x) { return exp2(x); }
-inline double dtw_log2(double x) { return log2(x); }
 
 constexpr int SIDE = 32;
 constexpr double FAR = 1e290;  // stands for infinity, whose differences would be NaN
 constexpr double LOG2_E = 1.4426950408889634;
+
+// The table holds R times `scale`. For floats that makes an exponential and a logarithm one instruction each.
+template <class> struct Softmin {
+    double scale;
+    explicit Softmin(double gamma) : scale(LOG2_E / gamma) {}
+    float odds(double gap) const { return dtw_exp2(float(gap)); }
+    double softening(float total) const { return dtw_log2(total); }
+};
+
+// Distances and softenings can cancel, which leaves the roundings of R large beside a result. So for doubles R is not
+// scaled, and is rounded exactly where the reference rounds it.
+template <> struct Softmin<double> {
+    static constexpr double scale = 1;
+    double gamma, inverse;
+    explicit Softmin(double gamma) : gamma(gamma), inverse(1 / gamma) {}
+    double odds(double gap) const { return exp(gap * inverse); }
+    double softening(double total) const { return dtw_unfused_product(gamma, log(total)); }
+};
 
 // Lines of 36 keep 16-byte reads of 32 lines free of bank conflicts, and reads along an anti-diagonal too.
 using Plane = Real[SIDE][SIDE + 4];
@@ -40,12 +57,12 @@ struct Tile {
     const Real *xs, *ys;  // from the tile's first steps on
     Edges* edges;
     uint32* stages;
-    double scale;
+    Softmin<Real> softmin;
     int64 pair, channels, x_start, y_start;
     int row, column, n, m, rows, columns, band, reach, width;
 
     // Tiles are dealt out by anti-diagonals, as blocks start. So a block only ever waits for one that is running.
-    Tile(bool backwards, PAIRS) : scale(LOG2_E / gamma), channels(channels), band(band), reach(reach), width(width) {
+    Tile(bool backwards, PAIRS) : softmin(gamma), channels(channels), band(band), reach(reach), width(width) {
         const uint32 drawn = __shfl_sync(ALL_LANES, threadIdx.x ? 0 : atomicAdd(counters, 1u), 0);
         const uint32 ticket = backwards ? gridDim.x - 1 - drawn : drawn, turn = ticket / uint32(slots);
         const int diagonal = turn / uint32(batch), last_column = (y_steps - 1) / SIDE;
@@ -129,14 +146,14 @@ struct Tile {
         _Pragma("unroll 2") for (int step = 0; step < columns + SIDE - 1; ++step) {
             const int j = (step - lane) & (SIDE - 1);
             const bool is_inside = uint32(step - lane) < uint32(columns);
-            const double distance = scale * planes[0][j][lane], edge = lane ? 0 : top[j];
+            const double distance = softmin.scale * planes[0][j][lane], edge = lane ? 0 : top[j];
             const double passed = __shfl_up_sync(ALL_LANES, left, 1), above = lane ? passed : edge;
             const double nearer = left < corner ? left : corner, least = above < nearer ? above : nearer;
             const double paths[3] = {above, left, corner};
             Real odds[3];
-            EACH(k, 3) odds[k] = dtw_exp2(Real(least - paths[k]));
-            const Real total = odds[0] + (odds[1] + odds[2]);
-            const double cost = least + (distance > FAR ? FAR : distance) - dtw_log2(total);
+            EACH(k, 3) odds[k] = softmin.odds(least - paths[k]);
+            const Real total = odds[0] + odds[1] + odds[2];
+            const double cost = least + (distance > FAR ? FAR : distance) - softmin.softening(total);
             corner = above, left = is_inside ? cost : left;
             if (WEIGHS) {
                 Real share = 1 / total;
