@@ -69,8 +69,14 @@ def test_g_idx_names_each_inputs_group():
     assert found[:, 0].tolist() == [3, 2, 2, 3, 0, 0, 3, 2]
 
 
-def test_narrow_tiles_read_awq(device):
-    assert not interpreter.call(four_bit.fault, "int4_linear", "strided", "skinny-64", device=device)
+@pytest.mark.parametrize("kernel", ["teams-2-strips", "skinny-64"])
+def test_other_tiles_read_awq(kernel, device):
+    assert not interpreter.call(four_bit.fault, "int4_linear", "strided", kernel, device=device)
+
+
+@pytest.mark.parametrize("sizes", [(9, 8192 + 128, 32, "gptq"), (2, 256, 288, "awq", 64, torch.float16)])
+def test_int4_slices_sum_alike_in_blocks_of_any_shape(sizes, device):
+    assert interpreter.call(four_bit.fault_and_invariance, sizes, device=device) == (None, True)
 
 
 @pytest.mark.parametrize("name", ["int4_linear", "nf4_linear"])

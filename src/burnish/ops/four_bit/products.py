@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from burnish.codegen.sizes import cdiv
 from burnish.core.cost import Cost
 from burnish.ops.cuda_source import Constant, CudaSource
 from burnish.ops.declaration import Kernel, Peer, moved_bytes
+
+HEADERS = ("four_bit/instructions.cuh", "four_bit/tile.cuh", "four_bit/arrivals.cuh")
 
 _MOST_SKINNY_ROWS = 64  # every 16 decode the weights again, where dequantizing moves nine times their bytes once
 _STEP, _MOST_SPLITS = 256, 16
@@ -46,14 +48,12 @@ class Format:
     skinny: Callable[..., Skinny]
     skinny_declines: Callable[..., str | None] = lambda *_: None
 
-    def kernels(self) -> list[Kernel]:
-        """The first is shipped for few rows, and the last for everything else."""
-        settings = {"skinny-128": (128, _MOST_SPLITS), "skinny-64": (64, _MOST_SPLITS), "skinny-64-unsplit": (64, 1)}
-        skinny = [
-            Kernel(name, functools.partial(self._skinny, *each), self._backward, declines=self._declines)
-            for name, each in settings.items()
-        ]
-        return [*skinny, Kernel("dequantize-first", self._dequantize_first, self._backward)]
+    def kernels(self, own: Mapping[str, Callable[..., Sequence[Tensor]]] | None = None) -> list[Kernel]:
+        """The first is shipped for few rows, and the last for everything else. A format's `own` come first."""
+        skinny = {f"skinny-{columns}": functools.partial(self._skinny, columns) for columns in (64, 128)}
+        forwards = {**(own or {}), **skinny}
+        few = [Kernel(name, each, self._backward, declines=self._declines) for name, each in forwards.items()]
+        return [*few, Kernel("dequantize-first", self._dequantize_first, self._backward)]
 
     def cublas(self) -> Peer:
         """The layer as it was before it was quantized."""
@@ -77,11 +77,11 @@ class Format:
             return "the scales of 16 GB of codes may be too many for 32-bit offsets"
         return self.skinny_declines(x, *rest)
 
-    def _skinny(self, columns: int, most_splits: int, saves: bool, x: Tensor, *rest: Any) -> list[Tensor]:
+    def _skinny(self, columns: int, saves: bool, x: Tensor, *rest: Any) -> list[Tensor]:
         weights, bias = self.skinny(x, *rest), rest[-1]
         rows, inputs, outputs = _rows(x), x.shape[-1], weights.outputs
         tokens, span = 8 if rows <= 8 else 16, math.gcd(64, inputs, weights.group_size)
-        splits = _splits(cdiv(outputs, columns), cdiv(inputs, _STEP), most_splits)
+        splits = _splits(cdiv(outputs, columns), cdiv(inputs, _STEP))
         blocks = cdiv(rows, tokens) * cdiv(outputs, columns) * splits
 
         spans, stage_bytes = _STEP // span, _STEP * (columns // 2 + tokens * 2)
@@ -152,7 +152,7 @@ def _rows(x: Tensor) -> int:
 
 
 @functools.cache
-def _splits(tiles: int, steps: int, most: int) -> int:
+def _splits(tiles: int, steps: int) -> int:
     """Into how many shares K is cut. The rows have no say, so a row's bits do not depend on its batch."""
 
     def busiest_processor(splits: int) -> float:
@@ -160,4 +160,4 @@ def _splits(tiles: int, steps: int, most: int) -> int:
         blocks = max(cdiv(tiles * splits, _PROCESSORS), 1.25)  # a lone block hides less latency
         return blocks * (cdiv(steps, splits) + 1 + (splits > 1)) + (splits > 1)
 
-    return min(range(1, min(steps, most) + 1), key=busiest_processor)
+    return min(range(1, min(steps, _MOST_SPLITS) + 1), key=busiest_processor)

@@ -9,74 +9,10 @@
 //
 // N and K are constants. As arguments they would cost more instructions in addresses than decoding the weights takes.
 
-// Instructions: asynchronous copies, and arithmetic on pairs of 16-bit numbers.
-namespace four_bit {
-// The compiler would work an address out anew for each use, if it knew how.
-inline uint32 shared_address(const void* pointer) {
-    uint32 address = __cvta_generic_to_shared(pointer);
-    asm volatile("" : "+r"(address));
-    return address;
-}
-inline void copy_16_bytes(uint32 to, const void* from) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> inline void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-
-#define MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-template <bool BRAIN> inline void mma(float (&d)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
-    if (BRAIN) MMA("bf16"); else MMA("f16");
-}
-
-template <bool BRAIN> inline uint32 add_pairs(uint32 a, uint32 b) {
-    if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));  // sm_80 has no such addition
-    else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-// a & mask | bits. The compiler would take an instruction for each constant.
-inline uint32 mask_and_set(uint32 a, uint32 mask, uint32 bits) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
-    return a;
-}
-
-inline uint32 dot_of_bytes(uint32 a, uint32 b, uint32 addend) {
-    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(addend) : "r"(a), "r"(b));
-    return addend;
-}
-}
-// End of the instructions.
-
-template <class> constexpr bool is_brain = false;
-template <> constexpr bool is_brain<BFloat> = true;
-constexpr bool BRAIN = is_brain<Real>;
-
 constexpr int STEP = 256, SLICES = 4, SLICE = STEP / SLICES, SPANS = STEP / SPAN, STEPS = (K + STEP - 1) / STEP;
 constexpr int THREADS = 32 * SLICES * COLUMNS / 64, OCTETS = TOKENS / 8;
 constexpr int CODE_BYTES = COLUMNS * STEP / 2, STAGE_BYTES = CODE_BYTES + TOKENS * STEP * 2;
 constexpr int PITCH = COLUMNS + 8;  // of rows of words in shared memory, so that they start in different banks
-
-// How much of a tile that starts at `first` exists.
-template <int SIZE, int TILE> inline int extent(int first) { return SIZE % TILE ? min(SIZE - first, TILE) : TILE; }
-
-// In shared memory. SWIZZLE permutes each row's 16-byte pieces, so that what a warp reads lies in different banks.
-template <int ROWS, int BYTES, int (*SWIZZLE)(int)> struct Tile {
-    static int at(int row, int byte) { return (row * BYTES + byte) ^ SWIZZLE(row) << 4; }
-
-    // at(row + rows, byte + bytes) from at(row, byte), where neither sum carries. Most of it becomes an immediate.
-    static int moved(int from, int rows, int bytes) { return (from ^ at(rows, bytes) % 128) + at(rows, bytes) / 128 * 128; }
-
-    // What lies beyond `rows` or `bytes` keeps its old bits. It is either skipped or reaches no stored output.
-    template <int64 SOURCE_PITCH> static void copy(uint32 to, const uint8* from, int rows, int bytes) {
-        constexpr int PIECES = BYTES / 16, AT_ONCE = THREADS / PIECES;
-        const int row = threadIdx.x / PIECES % AT_ONCE, byte = threadIdx.x % PIECES * 16;
-        from += row * SOURCE_PITCH + byte;
-        EACH(i, ROWS / AT_ONCE) if (byte < bytes && row + i * AT_ONCE < rows)
-            four_bit::copy_16_bytes(to + moved(at(row, byte), i * AT_ONCE, 0), from + i * AT_ONCE * SOURCE_PITCH);
-    }
-};
 
 inline int by_token(int row) { return (row & 1) << 2; }
 using Inputs = Tile<TOKENS, STEP * 2, by_token>;
@@ -110,24 +46,6 @@ inline void multiply_span(
     }
 }
 
-// Counts the blocks that have finished a tile, in memory that nobody cleared, since clearing would take a launch.
-// The count is valid under a 56-bit mark. The first block to find none sets it, and the last to arrive removes it.
-struct Arrivals {
-    static constexpr uint64 MARK = 0xff9e3779b97f4a00;
-    uint64* word;
-
-    void open() const {
-        const uint64 seen = atomicOr(word, 0ull);
-        if (seen >> 8 != MARK >> 8) atomicCAS(word, seen, MARK);
-    }
-
-    bool is_last_of(int blocks) const {
-        const bool is_last = atomicAdd(word, 1ull) == MARK + blocks - 1;
-        if (is_last) *word = 0;
-        return is_last;
-    }
-};
-
 inline void add_to(float4& sum, float4 x) { sum.x += x.x, sum.y += x.y, sum.z += x.z, sum.w += x.w; }
 
 // `Weights` is a format. With more than one split, `workspace` has a tile of floats and a word for each block.
@@ -150,7 +68,7 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
         if (step < end) {
             const uint32 k = step * STEP, to = ring_address + stage * STAGE_BYTES;
             weights.copy(to, first_column, k, extent<N, COLUMNS>(first_column), extent<K, STEP>(k));
-            Inputs::copy<2ll * K>(to + CODE_BYTES, (const uint8*)(x + first_token * K + k), tokens, 2 * extent<K, STEP>(k));
+            Inputs::copy<THREADS, 2ll * K>(to + CODE_BYTES, (const uint8*)(x + first_token * K + k), tokens, 2 * extent<K, STEP>(k));
         }
         four_bit::commit_copies();
     };
@@ -173,7 +91,7 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
     EACH(stage, STAGES - 1) copy(first + stage, stage);
     constexpr int QUADS = TOKENS * COLUMNS / 4;
     const Arrivals arrivals{(uint64*)(workspace + int64(gridDim.x) * QUADS) + tile};
-    if (splits > 1 && threadIdx.x == 0) arrivals.open();
+    if (splits > 1 && threadIdx.x == 0) arrivals.open(arrivals.peek());
     weights.fill(table);
 
     float sums[OCTETS][4][4] = {};

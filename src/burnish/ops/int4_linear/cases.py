@@ -56,6 +56,7 @@ CASES = {
     "no_rows": Case(layer(0, 128, 8, "gptq")),
     "gptq_16_rows": Case(layer(16, 4096, 14336, "gptq"), "model"),
     "gptq_1_row": Case(layer(1, 14336, 4096, "gptq"), "model"),
+    "gptq_deep_16_rows": Case(layer(16, 14336, 4096, "gptq"), "model"),
     "gptq_square": Case(layer(1, 4096, 4096, "gptq"), "model"),
     "awq_1_row": Case(layer(1, 8192, 28672, "awq"), "model"),
     "awq_16_rows": Case(layer(16, 28672, 8192, "awq"), "model", batched=("x",)),

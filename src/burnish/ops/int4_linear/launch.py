@@ -4,11 +4,11 @@ from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.four_bit.products import Format, Skinny, aligned
+from burnish.ops.four_bit.products import HEADERS, Format, Skinny, aligned
 from burnish.ops.int4_linear.reference import ZERO_OFFSETS, inputs_in_group
 
 _COMMON = ("four_bit/eights.cuh", "int4_linear/layout.cuh")
-_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, "four_bit/skinny.cuh", "int4_linear/product.cu")
+_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, *HEADERS, "four_bit/skinny.cuh", "int4_linear/product.cu")
 _DEQUANTIZE = CudaSource.read("burnish.ops", *_COMMON, "int4_linear/dequantize.cu")
 
 

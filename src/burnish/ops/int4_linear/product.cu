@@ -22,8 +22,8 @@ struct Int4 {
     void fill(uint8*) const {}
 
     void copy(uint32 to, uint32 n, uint32 k, int columns, int inputs) const {
-        if (AWQ) Codes::copy<N / 2>(to, qweight + n / 2 + uint64(k) * (N / 2), inputs, columns / 2);
-        else Codes::copy<4ll * N>(to, qweight + 4ll * n + uint64(k / 8) * (4ll * N), inputs / 8, columns * 4);
+        if (AWQ) Codes::copy<THREADS, N / 2>(to, qweight + n / 2 + uint64(k) * (N / 2), inputs, columns / 2);
+        else Codes::copy<THREADS, 4ll * N>(to, qweight + 4ll * n + uint64(k / 8) * (4ll * N), inputs / 8, columns * 4);
     }
 
     Stored fetch(int n, uint32 span) const {

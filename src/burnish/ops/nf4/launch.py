@@ -8,11 +8,11 @@ from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.four_bit.products import Format, Skinny, aligned
+from burnish.ops.four_bit.products import HEADERS, Format, Skinny, aligned
 from burnish.ops.nf4.reference import resolved
 
 _COMMON = ("four_bit/eights.cuh", "nf4/layout.cuh")
-_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, "four_bit/skinny.cuh", "nf4/product.cu")
+_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, *HEADERS, "four_bit/skinny.cuh", "nf4/product.cu")
 _DEQUANTIZE = CudaSource.read("burnish.ops", *_COMMON, "nf4/dequantize.cu")
 
 WORDS = 4  # that a thread loads before it uses the first

@@ -24,7 +24,7 @@ struct Nf4 {
     }
 
     void copy(uint32 to, uint32 n, uint32 k, int columns, int inputs) const {
-        Codes::copy<K / 2>(to, weight + uint64(n) * (K / 2) + k / 2, columns, inputs / 2);
+        Codes::copy<THREADS, K / 2>(to, weight + uint64(n) * (K / 2) + k / 2, columns, inputs / 2);
     }
 
     Stored fetch(uint32 n, uint32 span) const { return scales.fetch((n * (K / SPAN) + span) / (BLOCK / SPAN)); }
