@@ -87,9 +87,14 @@ def test_every_ieee_kernel_has_the_cpus_bits_at_a_models_depth(dtype, weights):
     assert exact.ieee_kernels_unlike_the_cpu((37, 1030, 4104), dtype, weights, [], "cuda") == []
 
 
-def test_ieee_gradients_have_the_cpus_bits(device):
-    sizes = (300, 520, 700) if device == "cuda" else (4, 4, 19)
+@pytest.mark.parametrize("is_short", [False, True])
+def test_ieee_gradients_have_the_cpus_bits(is_short, device):
+    sizes = (43, 64, 72) if is_short else (300, 520, 700) if device == "cuda" else (4, 4, 19)
     assert interpreter.call(exact.ieee_gradients_are_the_cpus, sizes, device=device) == [True] * 4
+
+
+def test_a_transposed_operand_is_copied_whole(device):
+    assert interpreter.call(exact.a_transpose_is_copied, device=device)
 
 
 @pytest.mark.parametrize(("dtype", "weights"), [(FP16, FP16), (FP32, BF16)])

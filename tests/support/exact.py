@@ -9,6 +9,7 @@ import burnish.ops  # noqa: F401  (fills OPS)
 from burnish.ops.declaration import Sampler
 from burnish.ops.dispatch import REFERENCE, objection
 from burnish.ops.registration import OPS
+from burnish.ops.reproducible_linear.transpose import contiguous_copy
 from burnish.ops.tensor_core_matmul.fuzzing import differing, draw
 from burnish.ops.tensor_core_matmul.instruction import length_of, on_card
 from burnish.ops.trial import evaluate
@@ -52,6 +53,11 @@ def ieee_gradients_are_the_cpus(sizes, device):
 
     found = results("ieee_4x16", *(each.to(device) for each in tensors))
     return list(map(same_bits, found, results(REFERENCE, *tensors)))
+
+
+def a_transpose_is_copied(device):
+    matrix = torch.randn(70, 133, dtype=torch.bfloat16, device=device)[:, 3:].T
+    return (copy := contiguous_copy(matrix)).is_contiguous() and same_bits(copy, matrix)
 
 
 def tensor_core_kernels_are_invariant(dtype, weights, device):

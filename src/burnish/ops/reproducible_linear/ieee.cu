@@ -24,25 +24,28 @@ inline void unpack(Half half, uint32 word, float* values) {
     EACH(i, 2) half.bits = word >> 16 * i, values[i] = half;
 }
 
-// One step of an operand's LINES rows, in shared memory. A lane's run is one or two pieces of 16 bytes. Pieces of
-// neighbouring lanes lie side by side, so reading them meets no bank twice.
+// One step of an operand's LINES rows, in shared memory. A lane's run is one or two pieces of 16 bytes. A line of
+// 128 bytes stays together, since a copy that scatters it takes a pass for each part. With two pieces a run, every
+// other such line has them swapped, so reading them meets no bank twice.
 template <class Element, int LINES> struct Slab {
     static constexpr int PIECE = 16 / sizeof(Element), PIECES = RUN / PIECE;
-    uint4 pieces[LINES][PIECES][32];
+    uint4 pieces[LINES][32 * PIECES];
+
+    static int place(int piece) { return piece ^ piece / 8 % PIECES; }
 
     // `from` is the step's first element. Of the `lines` and `depth` that are left from there, the slab takes its fill.
     void fetch(const Element* from, int64 stride, int lines, int depth) {
         EACH(turn, (LINES + WARPS - 1) / WARPS) EACH(half, PIECES) {
             const int line = turn * WARPS + threadIdx.x / 32, piece = half * 32 + threadIdx.x % 32;
             if (LINES % WARPS == 0 || line < LINES)
-                fetch_or_zero(&pieces[line][piece % PIECES][piece / PIECES], from + line * stride + piece * PIECE,
+                fetch_or_zero(&pieces[line][place(piece)], from + line * stride + piece * PIECE,
                               line < lines && piece * PIECE < depth);
         }
     }
 
     void read(int line, float (&run)[RUN]) const {
         EACH(half, PIECES) {
-            const uint4 piece = pieces[line][half][threadIdx.x % 32];
+            const uint4 piece = pieces[line][place(threadIdx.x % 32 * PIECES + half)];
             const uint32 words[] = {piece.x, piece.y, piece.z, piece.w};
             EACH(i, 4) unpack(Element(0.f), words[i], run + half * PIECE + i * PIECE / 4);
         }

@@ -10,6 +10,7 @@ from burnish.codegen.sizes import cdiv
 from burnish.core.tensors import ALIGNMENT_BYTES
 from burnish.ops.cuda_source import CudaSource
 from burnish.ops.reproducible_linear.reference import CHAINS, RUN
+from burnish.ops.reproducible_linear.transpose import contiguous_copy
 
 _SOURCE = CudaSource.read("burnish.ops.reproducible_linear", "ieee.cu")
 _SHARED_BYTES = 96 << 10  # which every card from sm_80 on has for a block
@@ -72,6 +73,7 @@ class Tiling:
 TILINGS = (
     Tiling(1, 2, 1, 4, 6),
     Tiling(4, 4, 1, 4, 4),
+    Tiling(4, 4, 1, 8, 4),
     Tiling(8, 4, 1, 4, 4),
     Tiling(8, 8, 2, 4, 4),
     Tiling(16, 8, 2, 4, 3),
@@ -79,7 +81,7 @@ TILINGS = (
 
 
 def choose(x: Tensor, weight: Tensor, rows: int) -> Tiling:
-    """A guess from counts of instructions: it has not been measured on any card."""
+    """The first that holds all rows, or else the tallest."""
     fitting = [each for each in TILINGS if each.fits(x, weight)]
     return next((each for each in fitting if each.rows >= rows), fitting[-1])
 
@@ -89,4 +91,4 @@ def _in_aligned_runs(lines: Tensor) -> Tensor:
     if missing := -lines.shape[1] % RUN:
         lines = F.pad(lines, (0, missing))
     is_aligned = (lines.data_ptr() | lines.stride(0) * lines.itemsize) % ALIGNMENT_BYTES == 0
-    return lines if is_aligned and lines.stride(1) == 1 else lines.clone(memory_format=torch.contiguous_format)
+    return lines if is_aligned and lines.stride(1) == 1 else contiguous_copy(lines)

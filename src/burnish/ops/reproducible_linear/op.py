@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions, require_floats, require_shape
 from burnish.ops.declaration import Kernel, Op, Peer, moved_bytes
 from burnish.ops.registration import register
-from burnish.ops.reproducible_linear import ieee, reference, tensor_core
+from burnish.ops.reproducible_linear import ieee, reference, short, tensor_core
 from burnish.ops.reproducible_linear.cases import CASES
 
 Tiling = ieee.Tiling | tensor_core.Tiling
@@ -65,6 +65,8 @@ def _backward(
     grads: Sequence[Tensor], kept: Sequence[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, mode: str
 ) -> list[Tensor | None]:
     def product(left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if mode == "ieee" and addend is None and short.takes(right):
+            return short.product(left, right, dtype)
         return _tiling(left, right, mode)(left, right, addend, dtype)
 
     return reference.gradients(product, grads[0], x, weight, bias)

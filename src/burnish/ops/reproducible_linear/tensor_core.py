@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
+from burnish.ops.reproducible_linear.transpose import contiguous_copy
 from burnish.ops.tile_math import product
 
 _GROUP = tl.constexpr(8)  # tiles of rows that run together, so that both operands are found in L2
@@ -74,7 +75,7 @@ class Tiling:
         return _is_narrow(x, weight) or self.rows <= 64
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        x, weight = (each if each.stride(1) == 1 else each.contiguous() for each in (x, weight))
+        x, weight = (each if each.stride(1) == 1 else contiguous_copy(each) for each in (x, weight))
         (rows, depth), columns = x.shape, weight.shape[0]
         out = x.new_empty(rows, columns, dtype=dtype)
         invariant_linear[(cdiv(rows, self.rows) * cdiv(columns, self.columns),)](
@@ -93,7 +94,7 @@ TILINGS = (Tiling(16, 64, 4, 8), Tiling(64, 64, 4, 5), Tiling(128, 128, 8, 3), T
 
 
 def choose(x: Tensor, weight: Tensor, rows: int) -> Tiling:
-    """The largest tile of which there are about as many as processors. It has not been measured on any card."""
+    """The largest tile of which there are about as many as processors."""
     fitting = [each for each in TILINGS[2:] if each.fits(x, weight) and each.rows <= rows]
     filling = [each for each in fitting if cdiv(rows, each.rows) * cdiv(weight.shape[0], each.columns) >= 100]
     return filling[-1] if filling else TILINGS[rows > TILINGS[0].rows]
