@@ -7,49 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from burnish.compiler.audit import audit
-from burnish.compiler.capture import capture
-from burnish.compiler.library import find_ops
 from burnish.compiler.plans.manifest import decode_problem, encode_problem
-from burnish.compiler.stitch import stitch
 from burnish.compiler.variants import Variant
-from burnish.core.nouns import Plan
-from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module
-from burnish.judge.checks import check_on_drawn_inputs
 from burnish.judge.inputs import draw_for
-from burnish.judge.lease import Lease
-from burnish.judge.workload import Workload
 
 from support.plans import edited
-
-CPU = torch.device("cpu")
-
-
-def sightings(model, *args):
-    torch.compiler.reset()
-    with torch.no_grad(), Workload(model, args, {}) as workload:
-        (captured,) = capture(workload, Lease(workload.device)).graphs
-    graph = copy_module(captured.module).graph
-    stitch(graph, Plan(), Tf32.NONE)
-    return captured, find_ops(graph, Tf32.NONE)
-
-
-def fault_of(problem, candidate, device=CPU):
-    return check_on_drawn_inputs(problem, candidate, candidate.load(), device).fault
-
-
-def assert_found(op, model, *args):
-    """It passes the judge on drawn inputs and on the model's own, and takes its place in the graph."""
-    captured, (found,) = sightings(model, *args)
-    problem, (candidate,) = found.region.problem, found.candidates()
-    assert candidate.name == f"burnish.ops.{op}" and fault_of(problem, candidate, args[0].device) is None
-    plan = Plan({problem.key: candidate})
-    with torch.no_grad():
-        assert not audit([captured], plan, Tf32.NONE)
-        assert stitch(captured.module.graph, plan, Tf32.NONE) == {problem.key}
-    assert [node.target for node in captured.module.graph.nodes].count(getattr(torch.ops.burnish, op).default) == 1
-    return problem, plan
+from support.sightings import CPU, assert_found, fault_of, sightings
 
 
 class Update(nn.Module):

@@ -15,16 +15,32 @@ aten = torch.ops.aten
 def place_constants(graph: Graph) -> None:
     """PyTorch lets a CPU scalar join a GPU's tensors, but a kernel cannot read it, so it would end the epilogue."""
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        source = node.all_input_nodes[0]
-        if source.op != "get_attr" or value(node).dim() or value(node).device.type != "cpu":
+        if not is_written_number(node) or value(node).device.type != "cpu":
             continue
         for user in filter(_is_pointwise_elsewhere, list(node.users)):
-            number = torch_api.read_scalar(operator.attrgetter(str(source.target))(graph.owning_module))
-            settings: dict[str, Any] = {"dtype": value(node).dtype, "device": value(user).device}
-            with graph.inserting_before(user), torch_api.fake_mode(value(user)):
-                placed = graph.call_function(aten.full.default, ([], number), settings)
-                placed.meta["val"] = torch.full([], number, **settings)
-            user.replace_input_with(node, placed)
+            with graph.inserting_before(user):
+                user.replace_input_with(node, add_number(node, value(user).device))
+
+
+def is_written_number(node: Node) -> bool:
+    """Whether it is a `torch.tensor(0.5)`."""
+    is_lifted = node.target is aten.lift_fresh_copy.default and node.all_input_nodes[0].op == "get_attr"
+    return is_lifted and not value(node).dim()
+
+
+def written_number(node: Node) -> Any:
+    constant = operator.attrgetter(str(node.all_input_nodes[0].target))(node.graph.owning_module)
+    return torch_api.read_scalar(constant)
+
+
+def add_number(written: Node, device: torch.device) -> Node:
+    """A node that makes the same number from its arguments alone."""
+    number = written_number(written)
+    settings: dict[str, Any] = {"dtype": value(written).dtype, "device": device}
+    added = written.graph.call_function(aten.full.default, ([], number), settings)
+    with torch_api.fake_mode(value(written)):
+        added.meta["val"] = torch.full([], number, **settings)
+    return added
 
 
 def _is_pointwise_elsewhere(node: Node) -> bool:

@@ -31,6 +31,8 @@ class Region:
     tf32: Tf32
     bounds: tuple[tuple[Node, int], ...] = ()
     """Inputs that hold indices, each with the size of what it indexes."""
+    finite: tuple[Node, ...] = ()
+    """Inputs that are never drawn with NaN or infinity."""
 
     @cached_property
     def inputs(self) -> list[Node]:
@@ -52,6 +54,7 @@ class Region:
         tf32 = self.tf32 if flops and dtype is torch.float32 and not fused else Tf32.NONE
         tf32 &= ~Tf32.CUDNN if all(map(Product.of, flops)) else tf32
         skipped = {source for call in fused for source in _partly_read(call, self.nodes)}
+        skipped.update(self.finite)
         if any(node.target is torch.ops.aten.topk.default for node in self.nodes):
             skipped.update(self.inputs)  # cdist's two methods disagree on whether a distance is then infinite or NaN
         recurring = _recurrent_weights(self.nodes)  # from which a NaN would reach every output and hide all else

@@ -156,9 +156,14 @@ def fake_mode(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return mode
 
 
+def real_tensors() -> AbstractContextManager[Any]:
+    """Ops compute real values in it, also while a graph is being compiled on fake tensors."""
+    return _disable_current_modes()
+
+
 def read_scalar(tensor: torch.Tensor) -> Any:
-    """The number in a graph's constant, also while that graph is being compiled on fake tensors."""
-    with _disable_current_modes():
+    """The number in a graph's constant."""
+    with real_tensors():
         return tensor.item()
 
 

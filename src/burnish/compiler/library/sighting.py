@@ -26,6 +26,10 @@ class Call:
     operands: dict[str, Node] = field(default_factory=dict)
     bounds: dict[Node, int] = field(default_factory=dict)
     """For operands that hold indices, the size of what they index."""
+    finite: list[Node] = field(default_factory=list)
+    """Operands for which the op, or the plain form, does not say what a NaN gives."""
+    copies_shared: bool = False
+    """Whether it may have its own copies of the views, casts and masks that the rest of the graph reads too."""
 
     def name(self, node: Node | None) -> str:
         """What stands for an operand in the source."""
@@ -44,6 +48,15 @@ class Call:
             self.gives(user, indices if user.args[1] else values)
         return self
 
+    def covered(self) -> set[Node]:
+        """All between the operands and the results."""
+        nodes, frontier = set(), list(self.results)
+        while frontier:
+            if (node := frontier.pop()) not in nodes and node.name not in self.operands:
+                nodes.add(node)
+                frontier += node.all_input_nodes
+        return nodes
+
 
 @dataclass(frozen=True)
 class Sighting:
@@ -53,13 +66,9 @@ class Sighting:
     @classmethod
     def of(cls, call: Call, tf32: Tf32) -> "Sighting":
         """The region is all between the operands and the results. Nothing else may need what is inside it."""
-        nodes, frontier = set(), list(call.results)
-        while frontier:
-            if (node := frontier.pop()) not in nodes and node.name not in call.operands:
-                require(node.op == "call_function")
-                nodes.add(node)
-                frontier += node.all_input_nodes
-        region = Region(tuple(sorted(nodes)), tf32, tuple(call.bounds.items()))
+        nodes = call.covered()
+        require(all(node.op == "call_function" for node in nodes))
+        region = Region(tuple(sorted(nodes)), tf32, tuple(call.bounds.items()), tuple(call.finite))
         fakes = tree_leaves([node.meta.get("val") for node in (*region.inputs, *nodes)])
         require(all(is_static(each) and each.numel() for each in fakes))
         require(region.outputs and set(region.outputs) <= set(call.results))
