@@ -1,15 +1,19 @@
 """The declaration, and the function that users call."""
 
+from typing import Any
+
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_floats
 from burnish.ops.attention.declaring import HALVES, WIDEST_HEAD, cost_of, cudnn, like_q, require_self_attention
+from burnish.ops.attention.hopper import declines_teams
 from burnish.ops.attention.reference import dense
 from burnish.ops.block_sparse_attention import reference
 from burnish.ops.block_sparse_attention.cases import CASES
 from burnish.ops.block_sparse_attention.skipping import ON_DEMAND, PREFETCHING
-from burnish.ops.declaration import Lossy, Op, Peer
+from burnish.ops.declaration import Kernel, Lossy, Op, Peer
+from burnish.ops.dispatch import first_willing
 from burnish.ops.registration import register
 
 
@@ -43,13 +47,20 @@ def _check(q: Tensor, k: Tensor, v: Tensor, thresholds: Tensor, scale: float | N
         )
 
 
+def _in_teams(saves: bool, *args: Any) -> list[Tensor]:
+    from burnish.ops.block_sparse_attention import teams  # Gluon is slow to import
+
+    return teams.forward(*args)
+
+
+_KERNELS = [Kernel("teams", _in_teams, declines=declines_teams), PREFETCHING, ON_DEMAND]
 _OP = register(
     Op(
         reference.block_sparse_attention,
         check=_check,
         outputs=like_q,
-        kernels=[PREFETCHING, ON_DEMAND],
-        choose=lambda *_: PREFETCHING,
+        kernels=_KERNELS,
+        choose=first_willing(_KERNELS),
         cases=CASES,
         # The first product alone is certain, for half the keys.
         cost=lambda args, outputs, backward: cost_of(args, outputs, backward, args[0].shape[1] / 4),

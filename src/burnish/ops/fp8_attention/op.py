@@ -1,6 +1,7 @@
 """The declaration with its cases, and the function that users call."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from burnish.core.cost import Cost
 from burnish.core.errors import BurnishError
 from burnish.ops.attention import declaring
 from burnish.ops.attention.declaring import HALVES, WIDEST_HEAD, Draw, draw_heads, scattered
+from burnish.ops.attention.hopper import declines_teams
 from burnish.ops.attention.reference import dense
 from burnish.ops.declaration import Case, Kernel, Lossy, Op, Peer
+from burnish.ops.dispatch import first_willing
 from burnish.ops.fp8_attention import reference, two_precisions
 from burnish.ops.mx_quantize.reference import BLOCK, FORMATS
 from burnish.ops.registration import register
@@ -70,14 +73,28 @@ def _layer(*sizes: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> 
     return draw
 
 
-_KERNEL = Kernel("near-and-far", two_precisions.forward, declines=declaring.declines_wide_heads)
+def _overlapped(by_turns: bool, saves: bool, *args: Any) -> list[Tensor]:
+    from burnish.ops.fp8_attention import overlapped  # Gluon is slow to import
+
+    return overlapped.forward(by_turns, *args)
+
+
+def _overlapped_declines(*args: Any) -> str | None:
+    return "the format is emulated" if args[-1] != "fp8" else declines_teams(*args)
+
+
+_KERNELS = [
+    Kernel("overlapped", partial(_overlapped, True), declines=_overlapped_declines),
+    Kernel("overlapped-freely", partial(_overlapped, False), declines=_overlapped_declines),
+    Kernel("near-and-far", two_precisions.forward, declines=declaring.declines_wide_heads),
+]
 _OP = register(
     Op(
         reference.fp8_attention,
         check=_check,
         outputs=declaring.like_q,
-        kernels=[_KERNEL],
-        choose=lambda *_: _KERNEL,
+        kernels=_KERNELS,
+        choose=first_willing(_KERNELS),
         cases={
             "odd": Case(_layer(1, 291, 2, 1, 20)),
             "strided": Case(scattered(_layer(2, 270, 1, 1, 32, dtype=torch.float16, causal=False, scale=0.1))),

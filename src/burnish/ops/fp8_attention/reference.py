@@ -10,8 +10,8 @@ from burnish.ops.mx_quantize.reference import dequantize, mx_quantize
 
 TILE = 128
 
-_RANGE = 256  # a head's largest magnitude, and a row's largest weight, are scaled to at most this
-_LEAST_PEAK = 2.0**-40  # so that the product of two scales is no zero
+RANGE = 256  # a head's largest magnitude, and a row's largest weight, are scaled to at most this
+LEAST_PEAK = 2.0**-40  # so that the product of two scales is no zero
 
 
 def fp8_attention(
@@ -30,7 +30,7 @@ def fp8_attention(
         weights = softmax(hide_future(rows, scores) if causal else scores)
         far = weights.masked_fill(is_near, 0)
         if q.dtype is not torch.float64:  # which rounds no intermediate result
-            unit = far.amax(-1, keepdim=True).clamp(min=_LEAST_PEAK) / _RANGE
+            unit = far.amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / RANGE
             far = (far / unit).to(torch.float8_e4m3fn).float() * unit
         outs.append(weighted(weights.masked_fill(~is_near, 0), wide(v)) + weighted(far, low_v))
     return torch.cat(outs, 1).to(q.dtype)
@@ -38,8 +38,8 @@ def fp8_attention(
 
 def head_scales(x: Tensor) -> Tensor:
     """[batch, heads]: powers of two."""
-    peaks = wide(torch.linalg.vector_norm(x, math.inf, (1, 3))).clamp(min=_LEAST_PEAK)
-    return peaks / (torch.frexp(peaks).mantissa * _RANGE)
+    peaks = wide(torch.linalg.vector_norm(x, math.inf, (1, 3))).clamp(min=LEAST_PEAK)
+    return peaks / (torch.frexp(peaks).mantissa * RANGE)
 
 
 def rounded(x: Tensor, format: str) -> Tensor:
