@@ -1,5 +1,7 @@
 """The declarations, and the functions that users call."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dtype, require_floats, require_shape
 from burnish.ops.attention.declaring import HALVES, cost_of, like_q, require_heads
 from burnish.ops.declaration import Kernel, Op, memory_bound
-from burnish.ops.int4_attention import packed, reference
+from burnish.ops.int4_attention import packed, reference, streamed
 from burnish.ops.int4_attention.cases import CASES, QUANTIZING_CASES
 from burnish.ops.registration import register
 
@@ -85,14 +87,17 @@ _QUANTIZING = register(
     )
 )
 
-_KERNEL = Kernel("split-keys", packed.attend, declines=packed.declines)
+_KERNELS = [
+    *(Kernel(f"streamed-{warps}", partial(streamed.attend, warps), declines=packed.declines) for warps in (8, 4, 16)),
+    Kernel("split-keys", packed.attend, declines=packed.declines),
+]
 _OP = register(
     Op(
         reference.int4_attention,
         check=_check,
         outputs=like_q,
-        kernels=[_KERNEL],
-        choose=lambda *_: _KERNEL,
+        kernels=_KERNELS,
+        choose=lambda *_: _KERNELS[0],
         cases=CASES,
         cost=lambda args, outputs, backward: cost_of(args, outputs, backward, args[1].shape[1]),
         dtypes=HALVES,

@@ -13,6 +13,7 @@ from burnish.ops.attention.reference import scale_of
 from burnish.ops.attention.softmax import absorb, fresh, merge, store_result
 from burnish.ops.attention.tiles import load_rows, locate, strided
 from burnish.ops.int4_attention.reference import MIDDLE
+from burnish.ops.int4_attention.streamed import as_words
 from burnish.ops.mx_quantize.encode import pack_nibbles
 from burnish.ops.tile_math import INTERPRETED
 
@@ -110,14 +111,6 @@ def encode(saves: bool, x: Tensor) -> list[Tensor]:
     return [codes, scales]
 
 
-def _words(codes: Tensor) -> Tensor:
-    if codes.stride(3) != 1 or any(each % 4 for each in (*codes.stride()[:3], codes.shape[3], codes.storage_offset())):
-        whole = codes.new_zeros((*codes.shape[:3], cdiv(codes.shape[3], 4) * 4))
-        whole[..., : codes.shape[3]] = codes
-        codes = whole
-    return codes.view(torch.int32)
-
-
 def attend(
     saves: bool, q: Tensor, k: Tensor, k_scale: Tensor, v: Tensor, v_scale: Tensor, mask: Tensor | None,
     scale: float | None,
@@ -130,7 +123,7 @@ def attend(
     results = tiles.parts_for(out, splits) if splits > 1 else (out, None)
     mask = mask if mask is None or mask.stride(2) == 1 else mask.contiguous()
     attend_packed[(programs * splits,)](
-        *map(strided, (q, _words(k), k_scale, _words(v), v_scale)), mask, *results, queries, keys, kv_heads, splits,
+        *map(strided, (q, as_words(k), k_scale, as_words(v), v_scale)), mask, *results, queries, keys, kv_heads, splits,
         *((0, 0) if mask is None else mask.stride()[:2]), tiles.rate_of(scale_of(q, scale)), _SIXTEENS[q.dtype],
         group, dim, channels, rows, step, num_warps=4, num_stages=3,
     )  # fmt: skip
