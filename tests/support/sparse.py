@@ -29,7 +29,8 @@ def fault(name, args, kernel=None):
 
 def teams_of(indices, pages, team, device):
     """For each team of the first head: its members, and its union as pairs of page and bits, or None."""
-    order, sizes, unions, bits = (each[0, 0].tolist() for each in plan(torch.tensor(indices).to(device), pages, team))
+    teams = plan(torch.tensor(indices).to(device), pages, team)
+    order, sizes, unions, bits = (each[0, 0].tolist() for each in teams[:4])
     return [
         (
             order[at * team : at * team + team],

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from burnish.codegen.sizes import LEAST_TILE, cdiv, next_power_of_2, padded
 from burnish.ops.attention import tiles
+from burnish.ops.attention.declaring import WIDEST_HEAD
 from burnish.ops.attention.reference import scale_of
 from burnish.ops.attention.softmax import merge
 from burnish.ops.attention.tiles import strided
 from burnish.ops.declaration import Kernel
+from burnish.ops.sparse_attention import global_tables
 from burnish.ops.sparse_attention.gather import attend_list
 from burnish.ops.sparse_attention.tails import without_tails
-from burnish.ops.sparse_attention.teams import plan
+from burnish.ops.sparse_attention.teams import STEP, Teams, plan
+from burnish.ops.sparse_attention.union import attend_union
 
 MOST_DEPTH, MOST_WIDTH = 576, 512  # DeepSeek's latent attention
 
@@ -50,28 +53,49 @@ def _tile(q: Tensor, k: Tensor, v: Tensor, members: int) -> dict[str, int]:
     return shape | {"num_warps": 4, "num_stages": 3}  # the indices take a stage of their own
 
 
+def _attend_unions(
+    teams: Teams, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, rate: float, stages: int
+) -> None:
+    (batch, queries, heads, depth), (kv_heads, width) = q.shape, v.shape[2:]
+    (list_heads, count, room), places, group = teams.pages.shape[1:], teams.order.shape[2], heads // kv_heads
+    Q, K, V = map(strided, (q, k, v))
+    attend_union[(batch * kv_heads * count,)](
+        Q, K, V, tuple(teams), out, lse, queries, kv_heads, list_heads, places, room, rate, group, depth, width,
+        K[2], V[2], places // count, next_power_of_2(group), padded(depth), padded(width), STEP,
+        num_warps=4, num_stages=stages,
+    )  # fmt: skip
+
+
 def attend(
-    shares: bool, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, page_size: int,
+    kernel: str, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, page_size: int,
     causal: bool, scale: float | None, k_scale: Tensor | None = None, v_scale: Tensor | None = None,
     true_mean: bool = False,
 ) -> None:  # fmt: skip
     """Fills `out` and `lse`, which are contiguous. `true_mean` is explained by `absorb`."""
     (batch, queries, heads, depth), (keys, kv_heads, width), length = q.shape, v.shape[1:], indices.shape[3]
-    team = team_size(q, k) if shares else 1
-    teams = plan(indices, cdiv(keys, page_size), team) if team > 1 else None
+    team, teams = 1 if kernel == "one-query" else team_size(q, k), None
+    rate = tiles.rate_of(scale_of(q, scale))
+    if team > 1 and kernel == "global-tables":
+        teams = global_tables.plan(indices, cdiv(keys, page_size), team)
+    elif team > 1:
+        is_plain = page_size == 1 and k.dtype == q.dtype and k_scale is None and v_scale is None and not true_mean
+        masked = is_plain and max(depth, width) <= WIDEST_HEAD and kernel != "shared-general"
+        teams = plan(indices, cdiv(keys, page_size), team, masked, causal and page_size == 1)
     places, group = teams.order.shape[2] if teams else queries, heads // kv_heads
     cache = [each.view(torch.uint8) if each.itemsize == 1 and not tiles.has_fp8() else each for each in (k, v)]
     scales = [None if each is None else each.expand(k.shape[:3]) for each in (k_scale, v_scale)]
     tensors = [None if each is None else strided(each) for each in (q, *cache, *scales, indices)]
 
-    for members in (team, 1) if teams else (1,):
+    if teams and teams.masks is not None:
+        _attend_unions(teams, out, lse, q, k, v, rate, 3 if tiles.has_large_shared_memory() else 2)
+    for members in (team, 1) if teams and teams.masks is None else (1,):
         tile = _tile(q, k, v, members)
         programs = batch * kv_heads * places // members * cdiv(group, tile["HEADS"]) * cdiv(width, tile["STRIP"])
         splits = 1 if teams else tiles.splits_for(programs, cdiv(length * page_size, tile["KEYS"]))
         results = tiles.parts_for(out, splits) if splits > 1 else (out, lse)
         attend_list[(programs * splits,)](
-            *tensors, tuple(teams) if teams else None, *results, queries, keys, kv_heads, indices.shape[2], places,
-            length, splits, tiles.rate_of(scale_of(q, scale)),
+            *tensors, teams[:4] if teams else None, *results, queries, keys, kv_heads, indices.shape[2], places,
+            teams.pages.shape[3] // team if teams and members > 1 else length, splits, rate,
             group, depth, width, page_size, team, CAUSAL=causal, TRUE_MEAN=true_mean, **tile,
         )  # fmt: skip
         if splits > 1:
@@ -83,9 +107,9 @@ def outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
     return [q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=wide)]
 
 
-def _forward(shares: bool, saves: bool, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *rest: Any) -> list[Tensor]:
+def _forward(kernel: str, saves: bool, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *rest: Any) -> list[Tensor]:
     (out, lse), (*options, drop_tail) = outputs(q, k, v), rest
-    attend(shares, out, lse, q, k, v, without_tails(indices, drop_tail), *options)
+    attend(kernel, out, lse, q, k, v, without_tails(indices, drop_tail), *options)
     return [out, lse]
 
 
@@ -95,7 +119,7 @@ def _declines(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
     return None
 
 
-SHARED, ONE_QUERY = (
-    Kernel(name, partial(_forward, shares), declines=_declines)
-    for name, shares in (("shared", True), ("one-query", False))
-)
+KERNELS = {
+    name: Kernel(name, partial(_forward, name), declines=_declines)
+    for name in ("shared", "shared-general", "global-tables", "one-query")
+}
