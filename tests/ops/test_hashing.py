@@ -8,7 +8,8 @@ import burnish
 from burnish.codegen.build import build_launches
 from burnish.ops import HashTable, unique
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.hashing import probing
+from burnish.ops.hashing import probing, reference
+from burnish.ops.hashing.partitions import PARTITIONS, Partitions
 
 from support.graphs import HOPPER
 from support.hashing import WITH_KERNELS, emulate, kernel_device
@@ -39,6 +40,50 @@ def test_unique_is_torchs_in_the_order_of_first_occurrence(draw, device):
     )
     assert torch.equal(unique(keys), found) and torch.equal(unique(keys, return_counts=True)[1], counts)
     assert [len(each) for each in unique(keys[:0], return_inverse=True, return_counts=True)] == [0, 0, 0]
+
+
+def unmixed(hashes):
+    """The keys that have these hashes in `partitions.cu`."""
+
+    def key(x):
+        for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+            x = (x ^ x >> shift ^ x >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+        return x - (x >> 63 << 64)
+
+    return torch.tensor(list(map(key, hashes)))
+
+
+def assert_as_the_reference(design, keys):
+    assert torch.equal(design.first_positions(keys), reference.first_occurrences(keys))
+    found, inverse = reference.distinct(keys)
+    assert all(map(torch.equal, design.distinct(keys, True), (found, inverse)))
+    assert torch.equal(design.distinct(keys, False)[0], found)
+
+
+@pytest.mark.parametrize("where", WITH_KERNELS)
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.randint(0, 1500, (4500,)) << 40,
+        lambda: torch.randint(-1, 1, (2049,)),
+        lambda: unmixed([*range(2**64 - 700, 2**64), 0, 2**63, 2**63 - 1]).repeat(2),
+    ],
+    ids=["three tiles", "two values", "a partition overflows"],
+)
+def test_partitions_find_the_first_of_each_key(draw, where, monkeypatch):
+    assert_as_the_reference(Partitions(slots=512, tile=2048), draw().to(kernel_device(where, monkeypatch)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "values", "count"),
+    [(torch.int64, 2**25, 2**25 + 5), (torch.int32, 2**20, 2**24), (torch.int8, 16, 10**6), (torch.bool, 2, 10**5)],
+)
+def test_many_keys_in_partitions(dtype, values, count):
+    keys = torch.randint(values, (count,), device="cuda").to(dtype)
+    for design in PARTITIONS:
+        if not design.declines(keys):
+            assert_as_the_reference(design, keys)
 
 
 def test_a_table_numbers_rows_as_a_dict_does(device):
@@ -111,6 +156,11 @@ def test_other_keys_compile_without_spills(dtype, width):
     keys = torch.empty(100, width, dtype=dtype, device="meta")
     (binary,) = build_launches(lambda: probing.Slots(100, keys.device).find(keys, keys), 90)
     assert not binary.objection(HOPPER)
+
+
+def test_the_most_partitions_fit_hopper():
+    keys = torch.empty(2**26, dtype=torch.int64, device="meta")
+    assert not any(each.objection(HOPPER) for each in build_launches(lambda: PARTITIONS[0].first_positions(keys), 90))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from burnish.core.tensors import dtype_name
 from burnish.ops.declaration import Case, Op, Peer, Sampler, memory_bound
 from burnish.ops.dispatch import AUTO, first_willing, select
 from burnish.ops.hashing import reference
+from burnish.ops.hashing.partitions import PARTITIONS
 from burnish.ops.hashing.probing import PROBING, Slots
 from burnish.ops.registration import register
 
@@ -40,7 +41,9 @@ def unique(keys: Tensor, *, return_inverse: bool = False, return_counts: bool = 
     except BurnishError as error:
         raise BurnishError(f"unique: {error}") from None
     if takes_kernels(keys):
-        found, inverse = Slots.scratch(keys).distinct(keys.contiguous(), return_inverse or return_counts)
+        with torch.cuda.device(keys.device if keys.is_cuda else -1):
+            design = Slots.scratch(keys) if PARTITIONS[0].declines(keys) else PARTITIONS[0]
+            found, inverse = design.distinct(keys.contiguous(), return_inverse or return_counts)
     else:
         found, inverse = reference.distinct(keys)
     if inverse is None or not (return_inverse or return_counts):
@@ -78,13 +81,14 @@ def _by_unique(keys: Tensor) -> Tensor:
     return places.new_empty(len(found)).scatter_reduce_(0, inverse, places, "amin", include_self=False)[inverse]
 
 
+_PARTITIONED = [each.kernel for each in PARTITIONS]
 _OP = register(
     Op(
         reference.first_occurrences,
         check=_check,
         outputs=lambda keys: [keys.new_empty(keys.shape[0], dtype=torch.int64)],
-        kernels=[PROBING],
-        choose=first_willing([PROBING]),
+        kernels=[*_PARTITIONED, PROBING],
+        choose=first_willing([_PARTITIONED[0], PROBING]),
         cases={
             "repeats": Case(_drawn(200, 600)),
             "strided_rows": Case(lambda sample: {"keys": sample.integers(-2, 3, 3, 300).mT}),
