@@ -1,7 +1,7 @@
 """SpMV, SpMM and SpGEMM beside PyTorch's CSR products, which on a GPU are cuSPARSE's with 32-bit indices.
 
 It prints a JSON row for each matrix and product, and last the geometric means of the speedups. Matrices of four
-structures are drawn. Name Matrix Market files, such as SuiteSparse's, to add real ones.
+structures are drawn. Name Matrix Market files (.mtx or .mtx.gz), such as SuiteSparse's, to add real ones.
 
 `spmv` and `spmm` are timed as in a CUDA graph, without the host's time to launch. `planning_ms` is that of a second
 plan, without the transpose, and `calls_to_repay` is how many products win it back. `spgemm` squares a matrix, and is
@@ -42,7 +42,10 @@ def named_matrices(entries: int, files: list[Path]) -> Iterator[tuple[str, Tenso
     for file in files:
         read = scipy.io.mmread(file).tocoo()
         indices = torch.stack([torch.tensor(read.row), torch.tensor(read.col)])
-        yield file.stem, torch.sparse_coo_tensor(indices, torch.tensor(read.data).float(), read.shape)
+        yield (
+            file.name.removesuffix(".gz").removesuffix(".mtx"),
+            torch.sparse_coo_tensor(indices, torch.tensor(read.data).float(), read.shape),
+        )
 
 
 def narrow_csr(matrix: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from burnish.codegen.build import build_launches
 from burnish.ops import SparsePlan, gather_scatter, spgemm, spmm, spmv
 from burnish.ops.ahead import META, rehearse
 from burnish.ops.registration import OPS
-from burnish.ops.spgemm import launch
+from burnish.ops.spgemm import launch, reference
 from burnish.ops.spmm import matrices
 from burnish.ops.spmm.choice import FORMATS
 from burnish.ops.spmm.entries import Entries
@@ -23,7 +23,7 @@ from burnish.ops.spmm.plan import layouts_of
 
 from support import interpreter
 from support.graphs import CARDS
-from support.sparse_matrices import as_tensor, planned_product, sparse_product
+from support.sparse_matrices import as_tensor, is_surveyed_as_tidy, planned_product, sparse_product
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*(beta state|implicitly disabled)")
 ROOT = Path(__file__).parents[2]
@@ -74,8 +74,8 @@ def test_an_infinity_reaches_stored_zeros_and_never_padding(format, columns, dev
 @pytest.mark.parametrize(
     ("matrix", "for_one", "for_many"),
     [
-        (partial(matrices.banded, 3000, 8), "diagonals", "panels-8"),
-        (partial(matrices.stencil, 15, 3), "diagonals", "diagonals"),
+        (partial(matrices.banded, 3000, 8), "panels-4", "panels-4"),
+        (partial(matrices.stencil, 15, 3), "diagonals", "panels-2"),
         (partial(matrices.power_law, 3000, 8), "rows", "rows"),
         (partial(matrices.blocks, 400, 8, 4), "panels-8", "panels-8"),
         (partial(matrices.blocks, 900, 3, 9), "panels-3", "panels-3"),
@@ -93,6 +93,10 @@ def test_hubs_are_cut_and_sorting_leaves_little_padding():
     assert matrix.indices()[0].bincount().max() > 1000 and layout["starts"].diff().max() <= 32
     assert layout["values"].numel() < 1.05 * len(matrix.values()) and layout["offsets"].dtype == torch.int16
     torch.testing.assert_close(spmv(plan, x), matrix @ x, atol=1e-3, rtol=1e-4)
+
+
+def test_even_panels_that_fill_the_card_stay_whole():
+    assert layouts_of(SparsePlan(matrices.blocks(2200, 3, 14), 128, backward=False))["joins"] is None
 
 
 @pytest.mark.parametrize("planned", [False, True])
@@ -142,7 +146,7 @@ def test_a_plan_compiles_moves_with_its_model_and_shares_a_symmetric_layout(devi
 
 @pytest.mark.parametrize("columns", [40, 300_000], ids=["one window", "two windows"])
 def test_a_sparse_product_with_rows_for_every_table(columns, device):
-    a, b = untidy([0, 1, 2, 9, 30, 0, 170, 1], 400), untidy([0, 31, 40, 29] * 100, columns)
+    a, b = untidy([0, 1, 2, 9, 30, 0, 170, 1, 3, 4, 4, 2, 1200], 400), untidy([0, 31, 40, 29] * 100, columns)
     if columns == 40:  # every column is reached many times
         b = scipy.sparse.hstack([b] * 15, format="csr")
     ones = [scipy.sparse.csr_array((np.ones(each.nnz), each.indices, each.indptr), each.shape) for each in (a, b)]
@@ -154,12 +158,49 @@ def test_a_sparse_product_with_rows_for_every_table(columns, device):
     assert all(map(np.array_equal, interpreter.call(sparse_product, a, b, device=device), expected))
 
 
+def test_a_square_reads_narrow_csr_where_it_lies(device):
+    a = scipy.sparse.csr_array(matrices.banded(70, 9).to_dense().sign().abs().double().numpy())
+    expected = (a @ a).sorted_indices()
+    found = interpreter.call(sparse_product, a, a, device=device)
+    assert a.indices.dtype == np.int32 and all(
+        map(np.array_equal, found, (expected.indptr, expected.indices, expected.data))
+    )
+
+
+@pytest.mark.parametrize(
+    ("starts", "columns"),
+    [
+        ([0, 2, 2, 3], [1, 1, 0]), ([0, 2, 2, 3], [2, 1, 0]), ([0, 2, 2, 3], [1, 3, 0]), ([0, 2, 2, 3], [-1, 2, 0]),
+        ([0, 2, 2, 3], [1, 2, 2**32]), ([0, 2, 1, 3], [0, 1, 2]), ([1, 2, 2, 3], [0, 1, 2]), ([0, 1, 2, 2], [0, 1, 2]),
+        ([0, 2**30, 2, 3], [0, 1, 2]),
+    ],
+)  # fmt: skip
+def test_the_kernels_turn_down_csr_that_is_untidy_or_invalid(starts, columns, device):
+    assert interpreter.call(is_surveyed_as_tidy, starts, columns, device=device) == [False, False]
+    assert interpreter.call(is_surveyed_as_tidy, [0, 2, 2, 3], [1, 2, 0], device=device) == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("matrix", [partial(matrices.stencil, 40, 3), partial(matrices.power_law, 20_000, 8)])
+def test_a_large_square_is_the_references(matrix):
+    matrix = matrix().double().cuda()
+    out, entries = spgemm(csr := matrix.to_sparse_csr(), csr), Entries.of(matrix)
+    torch.testing.assert_close(
+        (out.crow_indices(), out.col_indices(), out.values()), reference.spgemm(entries, entries)
+    )
+
+
 def test_the_hungriest_kernels_fit_every_card():
-    op, entries = OPS["spmm"].op, Entries.of(as_tensor(untidy([2000] * 3, 300_000))).in_order()
+    op, wide = OPS["spmm"].op, launch.Csr.of(Entries.of(as_tensor(untidy([20] * 3, 300_000))).in_order())
     plan = SparsePlan(matrices.blocks(9, 8, 30).double(), 64, format="panels-8")
     args = torch.empty(1, 72, 64, dtype=torch.float64, device=META), 72, *layouts_of(plan).values()
-    wide = Entries.of(torch.ones(3, 3, dtype=torch.float64).tril().to_sparse()), entries
-    binaries = build_launches(lambda: (rehearse(op, op.kernels[0], args), launch.spgemm(*wide)), 90)
+
+    def launch_all():
+        rehearse(op, op.kernels[0], args)
+        launch._Product(wide, wide).run(launch._COUNTING, [0, 0, 0, 1, 1], None, None)
+        launch._Product(wide, wide).run(launch._FILLING, [1, 0, 0, 1, 1], wide.columns, wide.values)
+
+    binaries = build_launches(launch_all, 90)
     assert {each.name for each in binaries} == {"multiply_pieces", "join_pieces", "hash_rows", "bitmap_rows"}
     assert not any(each.objection(card) for each in binaries for card in CARDS)
 

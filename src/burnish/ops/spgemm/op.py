@@ -1,12 +1,15 @@
 """The function that users call."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dtype
 from burnish.ops.spgemm import launch, reference
-from burnish.ops.spmm.entries import Entries
+from burnish.ops.spgemm.launch import Csr
+from burnish.ops.spmm.entries import ENTRY_LIMIT, SIDE_LIMIT, Entries, require_matrix
 
 
 def spgemm(a: Tensor, b: Tensor) -> Tensor:
@@ -19,19 +22,20 @@ def spgemm(a: Tensor, b: Tensor) -> Tensor:
     [[6.0, 0.0], [0.0, 6.0]]
     """
     try:
-        left, right = _operands(a, b)
+        _check(a, b)
+        if _has_kernels(a.device) and a._nnz() and b._nnz():
+            with torch.cuda.device(a.device if a.is_cuda else -1):
+                parts = _by_kernels(a, b)
+        else:
+            parts = reference.spgemm(_tidied(a, "a"), _tidied(b, "b"))
     except BurnishError as error:
         raise BurnishError(f"spgemm: {error}") from None
-    if a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device) >= (8, 0):
-        with torch.cuda.device(a.device):
-            parts = launch.spgemm(left, right)
-    else:
-        parts = reference.spgemm(left, right)
     return torch.sparse_csr_tensor(*parts, (a.shape[0], b.shape[1]), check_invariants=False)
 
 
-def _operands(a: Tensor, b: Tensor) -> tuple[Entries, Entries]:
-    left, right = Entries.of(a, "a"), Entries.of(b, "b")
+def _check(a: Tensor, b: Tensor) -> None:
+    require_matrix(a, "a")
+    require_matrix(b, "b")
     require_dtype([a.dtype], b=b)
     if a.shape[1] != b.shape[0]:
         raise BurnishError(f"a has {a.shape[1]} columns and b has {b.shape[0]} rows, which must be equal.")
@@ -39,4 +43,29 @@ def _operands(a: Tensor, b: Tensor) -> tuple[Entries, Entries]:
         raise BurnishError(f"a is on {a.device} and b on {b.device}. Move one of them.")
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         raise BurnishError("there is no backward. Detach a and b.")
-    return left.checked("a").in_order(), right.checked("b").in_order()
+
+
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _by_kernels(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """CSR is read where it lies, and checked on the way. Whatever fails that is tidied first, or refused."""
+    parts = launch.spgemm(left := _as_csr(a, "a"), left if b is a else _as_csr(b, "b"))
+    parts = parts or launch.spgemm(Csr.of(_tidied(a, "a")), Csr.of(_tidied(b, "b")))
+    assert parts is not None
+    return parts
+
+
+def _as_csr(matrix: Tensor, name: str) -> Csr:
+    if matrix.layout == torch.sparse_csr and 0 < min(matrix.shape) <= max(matrix.shape) < SIDE_LIMIT:
+        starts, columns, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+        is_whole = starts.shape == (matrix.shape[0] + 1,) and columns.shape == values.shape
+        if is_whole and starts.dtype == columns.dtype and columns.shape[0] < ENTRY_LIMIT:
+            return Csr(starts, columns, values, matrix.shape[1])
+    return Csr.of(_tidied(matrix, name))
+
+
+def _tidied(matrix: Tensor, name: str) -> Entries:
+    return Entries.of(matrix, name).checked(name).in_order()

@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+from torch import Tensor
+
 from burnish.codegen.sizes import cdiv
 from burnish.core.errors import BurnishError
 from burnish.ops.spmm.entries import Entries
@@ -11,11 +14,13 @@ from burnish.ops.spmm.layout import Layout, as_diagonals, as_panels, diagonals_i
 _HEIGHTS = {"rows": 1} | {f"panels-{height}": height for height in (2, 3, 4, 6, 8)}  # 3 and 6 suit finite elements
 FORMATS = (*_HEIGHTS, "diagonals")
 
-# Costs are in bytes of an H100's memory traffic, from its peak rates.
+# Costs are in bytes of memory traffic. The last two are fitted to an H200.
 _GATHERED_BYTE = 0.5  # `x` mostly comes from the L2 cache, which is about twice as fast
-_REREAD_BYTE = 0.1  # from the L1 cache
-_PRODUCT = 0.1  # 3 TB/s beside 30 T multiply-adds a second
+_PRODUCT = 1.5  # far above its arithmetic: each sum holds a register, so taller panels have fewer loads in flight
+_PIECE_START = 4  # the gathers that a team could have made while it found its piece and stored its sums
+_AHEAD = 4  # as in `pieces.cu`, where a piece takes whole rounds of so many steps
 _RESIDENT_THREADS = 132 * 2048
+_ENOUGH_THREADS = _RESIDENT_THREADS // 4  # all that the registers of the tallest panels allow
 _PIECE_STEPS = 16, 128  # shorter pieces would mostly write partial sums, and longer ones would end after all others
 _SAMPLE_ENTRIES = 2**16
 _MOST_PADDING = 16  # places for each entry, beyond which a large matrix is not stored as diagonals even on request
@@ -36,27 +41,35 @@ def lay_out(entries: Entries, channels: int, format: str | None) -> tuple[str, L
         return format, as_diagonals(entries)
     height = _HEIGHTS[format]
     vector, lanes = SLABS[0].team(channels, entries.values.itemsize, height)
-    fills_card = len(entries) // height * cdiv(channels, vector) // _RESIDENT_THREADS
-    return format, as_panels(entries, height, 32 // lanes, min(max(fills_card, _PIECE_STEPS[0]), _PIECE_STEPS[1]))
+    return format, as_panels(entries, height, 32 // lanes, _piece_steps(entries, height, cdiv(channels, vector)))
+
+
+def _piece_steps(entries: Entries, height: int, threads_a_piece: int) -> int:
+    """Short enough to fill the card. Where whole panels do that, only the longest are worth partial sums."""
+    panels, steps = max(1, cdiv(entries.shape[0], height)), len(entries) // height
+    wanted = steps * threads_a_piece // _RESIDENT_THREADS
+    if panels * threads_a_piece >= _ENOUGH_THREADS:
+        wanted = max(wanted, cdiv(steps, panels))
+    return min(max(wanted, _PIECE_STEPS[0]), _PIECE_STEPS[1])
 
 
 def _costs(entries: Entries, channels: int) -> dict[str, float]:
     """A taller panel reads an index and a row of `x` once for more entries, and pays for its padding."""
-    itemsize, sample = entries.values.itemsize, _sample(entries)
+    itemsize, sample, used = entries.values.itemsize, _sample(entries), diagonals_in_use(entries)
+    gather, index_bytes = channels * itemsize * _GATHERED_BYTE, 2 if (used.abs() < 2**15).all() else 4
 
-    def step(height: int, byte_of_x: float) -> float:
-        return height * itemsize + channels * (itemsize * byte_of_x + height * _PRODUCT)
+    def walk(lengths: Tensor, height: int, index_bytes: int) -> float:
+        """Of panels with these numbers of columns."""
+        steps, taken = int(lengths.sum()), int((lengths + -lengths % _AHEAD).sum())
+        stored = steps * (height * itemsize + index_bytes)
+        return stored + taken * (gather + channels * height * _PRODUCT) + len(lengths) * _PIECE_START * gather
 
-    def pairs(height: int) -> float:
-        return len(entries) * (len(panel_columns(sample, height)[0]) / len(sample) if len(sample) else 1)
-
-    used = diagonals_in_use(entries)
-    index_bytes = 2 if (used.abs() < 2**15).all() else 4
-    costs = {name: pairs(height) * (index_bytes + step(height, _GATHERED_BYTE)) for name, height in _HEIGHTS.items()}
+    costs = {}
+    for name, height in _HEIGHTS.items():
+        _, lengths = panel_columns(sample, height)[0].unique_consecutive(return_counts=True)
+        costs[name] = walk(lengths, height, index_bytes) * len(entries) / max(1, len(sample))
     if len(used) <= _PIECE_STEPS[1]:  # a row of diagonals is never cut
-        adjacent = int((used.diff() == 1).sum())  # these read what the block has just read for their neighbours
-        row = adjacent * step(1, _REREAD_BYTE) + (len(used) - adjacent) * step(1, _GATHERED_BYTE)
-        costs["diagonals"] = entries.shape[0] * row
+        costs["diagonals"] = entries.shape[0] * walk(torch.tensor([len(used)]), 1, 0)
     return costs
 
 

@@ -12,6 +12,19 @@ SIDE_LIMIT, ENTRY_LIMIT = 2**30, 2**31
 """Below these, the kernels' indices fit 32 bits."""
 
 
+def require_matrix(matrix: Tensor, name: str) -> None:
+    if not isinstance(matrix, Tensor):
+        raise BurnishError(f"{name} is a {type(matrix).__name__}, and must be a sparse torch.Tensor.")
+    if matrix.layout == torch.strided:
+        raise BurnishError(f"{name} is dense. Convert it with .to_sparse_csr(), or multiply with torch.matmul.")
+    if matrix.dim() != 2 or matrix.dense_dim():
+        raise BurnishError(
+            f"{name} has shape {list(matrix.shape)} with {matrix.sparse_dim()} sparse dimensions, "
+            "and must have two dimensions, both sparse."
+        )
+    require_floats(**{name: matrix})
+
+
 @dataclass(frozen=True)
 class Entries:
     """`rows` and `columns` are int64. All three tensors are [entries]."""
@@ -24,16 +37,7 @@ class Entries:
     @classmethod
     def of(cls, matrix: Tensor, name: str = "matrix") -> "Entries":
         """Gradients flow back to the matrix. Nothing here checks the indices."""
-        if not isinstance(matrix, Tensor):
-            raise BurnishError(f"{name} is a {type(matrix).__name__}, and must be a sparse torch.Tensor.")
-        if matrix.layout == torch.strided:
-            raise BurnishError(f"{name} is dense. Convert it with .to_sparse_csr(), or multiply with torch.matmul.")
-        if matrix.dim() != 2 or matrix.dense_dim():
-            raise BurnishError(
-                f"{name} has shape {list(matrix.shape)} with {matrix.sparse_dim()} sparse dimensions, "
-                "and must have two dimensions, both sparse."
-            )
-        require_floats(**{name: matrix})
+        require_matrix(matrix, name)
         listed = matrix.to_sparse_coo().coalesce()
         rows, columns = listed.indices().long()
         return cls(rows, columns, listed.values(), (matrix.shape[0], matrix.shape[1]))

@@ -81,4 +81,4 @@ def _declines(x: Tensor, rows: int, *_: Any) -> str | None:
 
 
 SLABS = Slab(128), Slab(512)
-"""The first, one cache line, is shipped as a guess: neither has been timed."""
+"""The first, one cache line, is shipped."""

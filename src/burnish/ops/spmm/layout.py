@@ -69,7 +69,9 @@ def as_panels(entries: Entries, height: int, width: int, piece_steps: int) -> La
     sizes = (lengths[owners] - turns + cuts[owners] - 1) // cuts[owners]
     order, is_sorted = _numbers(owners), _is_uneven(sizes, _BLOCK_SLICES * width)
     if is_sorted:
-        order = (order // _WINDOW * (2 * piece_steps + 1) - sizes).argsort(stable=True)
+        is_long = sizes * len(sizes) > 2 * sizes.sum()  # these start first, or the card would wait for them at the end
+        windows = (order // _WINDOW).masked_fill(is_long, -1)
+        order = (windows * (2 * piece_steps + 1) - sizes).argsort(stable=True)
     starts = F.pad(_longest(sizes[order], width).cumsum(0), (1, 0))
 
     ranks, ways = _numbers(panels) - _firsts(lengths)[panels], cuts[panels]
