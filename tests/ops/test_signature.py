@@ -14,7 +14,6 @@ from burnish.ops import log_signature, signature
 from burnish.ops.ahead import META, rehearse
 from burnish.ops.registration import OPS
 from burnish.ops.signature import peers
-from burnish.ops.signature.reference import signature_by
 
 from support import interpreter
 from support.signature import fault
@@ -97,10 +96,14 @@ def test_tables_made_in_inference_serve_training_and_compile():
     assert_close(torch.compile(both, fullgraph=True, backend="eager")(path), (expected, both(path)[1]))
 
 
-def test_the_compiled_peers_compute_the_signature():
-    path = paths(2, 12, 2)
-    for form in (peers._as_tree, partial(peers._in_stretches, peers._stretch)):
-        assert_close(signature_by(form, path, 4, None, None, None), signature(path, 4))
+@pytest.mark.parametrize("options", [{}, {"windows": torch.tensor([[0, 9], [3, 5]]), "lengths": torch.tensor([12, 4])}])
+def test_the_compiled_peers_compute_the_signature(options):
+    path, words = paths(2, 12, 2), torch.tensor([[1, 0, 1, 1], [0, -1, 0, 0], [-1, 0, 0, 0]])
+    sums, tree = (form(lambda function: function) for form in (peers.sums_form, peers.tree_form))
+    stretches = options.get("windows"), options.get("lengths")
+    for form, depth in product((sums, tree), (1, 4)):
+        assert_close(form(path, depth, None, *stretches), signature(path, depth, **options))
+    assert_close(sums(path, 4, words, *stretches), signature(path, words=words, **options))
 
 
 def awkward_calls():
@@ -115,6 +118,20 @@ def awkward_calls():
             "tall-tiles",
             False,
         ),
+        "rounds of a scan": (
+            {
+                "path": random.standard_normal((2, 1100, 3), np.float32).cumsum(1) / 32,
+                "depth": 5,
+                "lengths": np.array([1100, 1025]),
+            },
+            "scan-160",
+            False,
+        ),
+        "a scan in order": (
+            {"path": spoiled, "lengths": np.array([99, 4]), "windows": np.array([[0, 5], [2, 6], [4, 1]])},
+            "scan-160",
+            True,
+        ),
         "NaN in the padding": ({"path": spoiled, "lengths": np.array([99, 4])}, "one-row", False),
         "words that end early": ({"path": short, "words": odd_words}, "one-row", False),
         "warps in order": ({"path": short, "windows": np.array([[0, 5], [2, 6]])}, "one-row", True),
@@ -128,17 +145,18 @@ def test_the_kernels_take_awkward_calls(name, device):
     assert not interpreter.call(fault, {"depth": 4} | named, kernel, in_order, device=device)
 
 
-def test_training_allocates_only_the_output_and_the_gradient():
+@pytest.mark.parametrize(("channels", "depth", "words"), [(10, 5, 111110), (4, 3, 84)])
+def test_training_allocates_only_the_output_and_the_gradient(channels, depth, words):
     class Allocations(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args, kwargs):
             shapes.append((result := function(*args, **kwargs)).shape)
             return result
 
     op, shapes = OPS["signature"].op, []
-    args = op.bound({"path": torch.empty(4, 10**6, 10, device=META), "depth": 5})
+    args = op.bound({"path": torch.empty(4, 10**6, channels, device=META), "depth": depth})
     with triton_api.compiling_only(90), nvrtc.recording_only() as launches, Allocations():
         rehearse(op, op.choose(*args), args)
-    assert shapes == [(4, 111110), (4, 10**6, 10)] and len(launches) == 2
+    assert shapes == [(4, words), (4, 10**6, channels)] and len(launches) == 2
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions, require_dtype, require_shape
 from burnish.ops.declaration import Op, moved_bytes
 from burnish.ops.registration import register
-from burnish.ops.signature import launch, reference
+from burnish.ops.signature import passes, reference, scan, walk
 from burnish.ops.signature.cases import CASES
 from burnish.ops.signature.logarithm import projected_logarithm, truncated_logarithm
 from burnish.ops.signature.lyndon import Word
@@ -142,7 +142,7 @@ def _check(path: Tensor, depth: int, words: Tensor | None, windows: Tensor | Non
         raise BurnishError(f"the depth is {depth} and the path has {path.shape[2]} channels. Both must be at least 1.")
     if words is not None:
         require_shape("[words, depth]", (*words.shape[:1], depth), words=words)
-    elif launch.width(path.shape[2], depth, None) >= 2**40:
+    elif passes.width(path.shape[2], depth, None) >= 2**40:
         raise BurnishError(
             f"{path.shape[2]} channels have over 2^40 words up to depth {depth}. Choose some as `words`."
         )
@@ -164,9 +164,9 @@ _OP = register(
     Op(
         reference.signature,
         check=_check,
-        outputs=launch.outputs,
-        kernels=launch.KERNELS,
-        choose=launch.choose,
+        outputs=passes.outputs,
+        kernels=[*walk.KERNELS, *scan.KERNELS],
+        choose=lambda *args: scan.KERNELS[0] if scan.suits(*args) else walk.choose(*args),
         cases=CASES,
         cost=_cost,
         peers=PEERS,
@@ -174,6 +174,6 @@ _OP = register(
         compilable=False,
         ragged="lengths",
         deterministic=False,
-        limits=launch.LIMITS,
+        limits=walk.LIMITS,
     )
 )

@@ -1,7 +1,6 @@
 """The definition: Chen's identity, one linear piece at a time."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +14,17 @@ def signature(
     path: Tensor, depth: int, words: Tensor | None = None, windows: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
     """The iterated integrals of a path, up to a depth or at chosen words, over all of it or over windows."""
-    return signature_by(truncated, path, depth, words, windows, lengths)
-
-
-def signature_by(
-    truncate: Callable[[Tensor, int], Levels],
-    path: Tensor, depth: int, words: Tensor | None, windows: Tensor | None, lengths: Tensor | None,
-) -> Tensor:  # fmt: skip
     steps = increments(path, windows, lengths)
-    result = torch.cat(truncate(steps, depth), dim=-1) if words is None else projected(steps, words)
+    result = torch.cat(truncated(steps, depth), dim=-1) if words is None else projected(steps, words)
     return result[:, 0] if windows is None else result
 
 
-def increments(path: Tensor, windows: Tensor | None, lengths: Tensor | None) -> Tensor:
+def longest_window(windows: Tensor, points: int) -> int:
+    """In steps."""
+    return int(max([0, *(windows.long().clamp(0, points).diff()[:, 0] - 1).tolist()]))
+
+
+def increments(path: Tensor, windows: Tensor | None, lengths: Tensor | None, longest: int | None = None) -> Tensor:
     """[batch, windows, steps, channels]. Shorter stretches are filled with zeros, which leave a signature as it is."""
     steps, points = path[:, 1:] - path[:, :-1], path.shape[1]
     if lengths is not None:
@@ -36,7 +33,7 @@ def increments(path: Tensor, windows: Tensor | None, lengths: Tensor | None) -> 
     if windows is None:
         return steps[:, None]
     starts, ends = windows.long().clamp(0, points).unbind(1)
-    longest = max([0, *(ends - starts - 1).tolist()])
+    longest = longest_window(windows, points) if longest is None else longest
     times = starts[:, None] + torch.arange(longest, device=path.device)
     is_inside = times + 1 < ends[:, None]
     return steps[:, times.where(is_inside, 0)].where(is_inside[..., None], 0)
@@ -69,11 +66,16 @@ def truncated(steps: Tensor, depth: int) -> Levels:
     return functools.reduce(extended, steps.unbind(-2), standing_still(steps, depth))
 
 
-def projected(steps: Tensor, words: Tensor) -> Tensor:
-    """Each word advances with its own prefixes. It ends at its first entry that names no channel."""
-    channels, depth = steps.shape[-1], words.shape[1]
+def letters_of(words: Tensor, channels: int) -> Tensor:
+    """A word ends at its first entry that names no channel. From there on its letters are `channels`."""
     is_letter = ((words >= 0) & (words < channels)).cumprod(1)
-    letters = words.long().where(is_letter.bool(), channels)
+    return words.long().where(is_letter.bool(), channels)
+
+
+def projected(steps: Tensor, words: Tensor) -> Tensor:
+    """Each word advances with its own prefixes."""
+    channels, depth = steps.shape[-1], words.shape[1]
+    letters = letters_of(words, channels)
     zero = standing_still(steps, 1)[0][..., :1, None].expand(*steps.shape[:2], len(words), 1)
     prefixes = [zero] * depth
     for step in F.pad(steps, (0, 1)).unbind(-2):
@@ -84,4 +86,4 @@ def projected(steps: Tensor, words: Tensor) -> Tensor:
                 total = prefixes[below] + total * (moves[below] / (top - below + 1))
             prefixes[top] = total
     every_word = torch.arange(len(words), device=words.device)
-    return torch.cat([zero + 1, *prefixes], dim=-1)[..., every_word, is_letter.sum(1)]
+    return torch.cat([zero + 1, *prefixes], dim=-1)[..., every_word, (letters < channels).sum(1)]

@@ -2,7 +2,7 @@
 // one of COLUMNS letters. It keeps its own copy of their prefixes, so threads exchange nothing while they walk.
 // A chosen word is a tile of 1 x 1.
 //
-// Constants: Real, CHANNELS, DEPTH, ROWS (which divides CHANNELS), COLUMNS, CHOSEN, PITCH, STAGED, SUMMED.
+// Constants: Real, CHANNELS, DEPTH, ROWS (which divides CHANNELS), COLUMNS, CHOSEN.
 
 constexpr int LANES = 32;
 constexpr int LEVELS = DEPTH < 2 ? 2 : DEPTH, STEM = LEVELS - 2;
@@ -113,5 +113,72 @@ struct Prefixes {
             moved.stem[j] = fma(grad, horner(move, level, j - 1), moved.stem[j]);
             grad *= move.stem[j];
         }
+    }
+};
+
+// Takes all of a tile's words from before a step to after it.
+inline void step_on(const Move& move, Real (&longest)[ROWS][COLUMNS], Prefixes& prefixes) {
+    const Real half = prefixes.horner(move, LEVELS, STEM) / 2;
+    EACH(r, ROWS) {
+        const Real parent = fma(half, move.rows[r], prefixes.rows[r]);
+        EACH(c, COLUMNS) longest[r][c] = fma(parent, move.columns[c], longest[r][c]);
+    }
+    prefixes.advance<1>(move);
+}
+
+// Takes the prefixes and their gradients from after a step to before it, and gives the step's gradient.
+inline Move step_back(const Move& move, const Real (&longest_grads)[ROWS][COLUMNS], Prefixes& prefixes, Prefixes& grads) {
+    prefixes.advance<-1>(move);
+    const Real half = prefixes.horner(move, LEVELS, STEM) / 2, whole = prefixes.horner(move, LEVELS - 1, STEM);
+    Move moved = {};
+    Real half_grad = 0, whole_grad = 0;
+    EACH(r, ROWS) {
+        const Real parent = fma(half, move.rows[r], prefixes.rows[r]);
+        Real parent_grad = 0;
+        EACH(c, COLUMNS) {
+            parent_grad = fma(longest_grads[r][c], move.columns[c], parent_grad);
+            moved.columns[c] = fma(longest_grads[r][c], parent, moved.columns[c]);
+        }
+        moved.rows[r] = fma(parent_grad, half, grads.rows[r] * whole);
+        half_grad = fma(parent_grad, move.rows[r], half_grad);
+        whole_grad = fma(grads.rows[r], move.rows[r], whole_grad);
+        grads.rows[r] += parent_grad;
+    }
+    // Shortest first, since a level changes the gradients of those below it.
+    EACH(j, STEM) prefixes.differentiate(move, j + 1, j + 1, grads.stem[j + 1], moved, grads);
+    prefixes.differentiate(move, LEVELS - 1, STEM, whole_grad, moved, grads);
+    prefixes.differentiate(move, LEVELS, STEM, half_grad / 2, moved, grads);
+    return moved;
+}
+
+// Writes a step's gradient by letter, STRIDE apart, to memory that is this thread's own.
+template <int STRIDE> void share(Real* mine, const Move& moved, const Tile& tile) {
+    if (ALL_COLUMNS) {
+        EACH(c, COLUMNS) mine[c * STRIDE] = ALL_ROWS ? moved.columns[c] + moved.rows[c % ROWS] : moved.columns[c];
+    } else {
+        for (int letter = 0; letter < CHANNELS; ++letter) mine[letter * STRIDE] = 0;
+        EACH(c, COLUMNS) mine[(tile.column + c) * STRIDE] = moved.columns[c];
+    }
+    if (!ALL_ROWS) EACH(r, ROWS) mine[(tile.row + r) * STRIDE] += moved.rows[r];
+    EACH(j, STEM) mine[tile.stem[j + 1] * STRIDE] += moved.stem[j + 1];
+}
+
+// The points and tiles that a block takes. Bounds that come from tensors are cut to the path.
+struct Stretch {
+    int64 output_row, first_tile, first_value, steps;
+
+    // The parts of a path are its windows times the blocks of a window. A launch takes `parts` of each path.
+    Stretch(
+        const int64* windows, const int64* lengths, int64 points, int64 window_count, int64 tiles, int block_tiles,
+        int64 first_part, int64 parts
+    ) {
+        const int64 blocks = (tiles + block_tiles - 1) / block_tiles;
+        const int64 path = blockIdx.x / uint32(parts), part = first_part + blockIdx.x % uint32(parts);
+        const int64 window = uint32(part) / uint32(blocks);
+        const int64 length = lengths ? max(0ll, min(lengths[path], points)) : points;
+        const int64 start = windows ? max(0ll, min(windows[2 * window], length)) : 0;
+        const int64 end = windows ? max(0ll, min(windows[2 * window + 1], length)) : length;
+        output_row = path * window_count + window, first_tile = (part - window * blocks) * block_tiles;
+        first_value = (path * points + start) * CHANNELS, steps = max(0ll, end - start - 1);
     }
 };

@@ -1,22 +1,20 @@
-"""The kernels' tiles and shared memory, and the choice among them."""
+"""The design that is parallel over words: its tiles and shared memory. The kernels are in `walk.cu`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import Constant, CudaSource
 from burnish.ops.declaration import Kernel
+from burnish.ops.signature.passes import LANES, Grid, kernel, window_count
 
 _MOST_CHANNELS = 256  # at which one step's shares of the gradient, in float64, take 72 KB of shared memory
 _MOST_DEPTH = 12  # Horner's rule is unrolled, and its depth^2 terms outgrow the registers
 LIMITS = f"{_MOST_CHANNELS} channels, depth {_MOST_DEPTH}"
 
-_LANES = 32
 _REGISTERS = 220  # of a thread's 255, that its tile may take in the backward. Addresses and counters take the rest
 _ROW_BYTES = 128  # of a tile. The backward holds a row three times: a gradient, the increments and their gradient
 _STAGED_BYTES = 4096  # with the shares, a warp takes about 20 KB, so that a processor has room for 11
@@ -26,18 +24,9 @@ _BUSY_WARPS = 528  # one for each scheduler of an H100's 132 processors
 _SOURCE = CudaSource.read(__package__, "tile.cuh", "walk.cu")
 
 
-def width(channels: int, depth: int, words: Tensor | None) -> int:
-    return sum(channels**level for level in range(1, depth + 1)) if words is None else words.shape[0]
-
-
-def outputs(path: Tensor, depth: int, words: Tensor | None, windows: Tensor | None, *_: Any) -> list[Tensor]:
-    each_window = () if windows is None else windows.shape[:1]
-    return [path.new_empty((path.shape[0], *each_window, width(path.shape[2], depth, words)))]
-
-
 @dataclass(frozen=True)
 class _Tiling:
-    """How a signature is shared among threads. `tile.cuh` says what a tile is."""
+    """How a signature is shared among threads."""
 
     rows: int
     columns: int
@@ -62,50 +51,23 @@ class _Tiling:
 
     def warps(self, windows: Tensor | None) -> int:
         """For each path."""
-        return cdiv(self.tiles, _LANES) * (1 if windows is None else windows.shape[0])
+        return cdiv(self.tiles, LANES) * window_count(windows)
 
 
-def _launch(
-    results: Sequence[Tensor], is_backward: bool, is_tall: bool,
-    path: Tensor, depth: int, words: Tensor | None, windows: Tensor | None, lengths: Tensor | None,
-) -> None:  # fmt: skip
-    """`results` are the output, or its gradient and then the path's."""
-    (batch, points, channels), size = path.shape, path.itemsize
-    tiling = _Tiling.of(is_tall, path, depth, words)
+def _grid(is_tall: bool, is_backward: bool, path: Tensor, depth: int, words: Tensor | None, *_: Any) -> Grid:
+    channels, size, tiling = path.shape[2], path.itemsize, _Tiling.of(is_tall, path, depth, words)
     letters = max(channels + 1, cdiv(channels, tiling.columns) * tiling.columns)  # with the blank
     pitch = cdiv(letters * size, 16) * 16 // size  # for 128-bit loads
-    staged, step_shares = max(8, _STAGED_BYTES // (pitch * size)), pitch * (_LANES + 1)
+    staged, step_shares = max(8, _STAGED_BYTES // (pitch * size)), pitch * (LANES + 1)
     summed = max(1, _SHARES_BYTES // (step_shares * size))
     if is_backward:
         name, shared = "signature_backward", staged * pitch + summed * step_shares
     else:
-        name, shared = "signature_forward", max(staged * pitch, _LANES * (tiling.rows * tiling.columns | 1))
+        name, shared = "signature_forward", max(staged * pitch, LANES * (tiling.rows * tiling.columns | 1))
     constants: dict[str, Constant] = {
-        "Real": path.dtype, "CHANNELS": channels, "DEPTH": depth, "ROWS": tiling.rows, "COLUMNS": tiling.columns,
-        "CHOSEN": words is not None, "PITCH": pitch, "STAGED": staged, "SUMMED": summed,
+        "ROWS": tiling.rows, "COLUMNS": tiling.columns, "PITCH": pitch, "STAGED": staged, "SUMMED": summed,
     }  # fmt: skip
-    inputs = [
-        path.contiguous(),
-        *(each if each is None else each.long().contiguous() for each in (words, windows, lengths)),
-    ]
-    sizes = points, 1 if windows is None else windows.shape[0], tiling.tiles, results[0].shape[-1]
-    # A path's warps add to its gradient in any order, unless each has a launch to itself.
-    warps = tiling.warps(windows)
-    together = 1 if is_backward and torch.are_deterministic_algorithms_enabled() else warps
-    for first in range(0, warps, together):
-        arguments = *inputs, *results, *sizes, first, together
-        _SOURCE.launch(name, batch * together, _LANES, *arguments, shared_bytes=shared * size, **constants)
-
-
-def _forward(is_tall: bool, saves: bool, *args: Any) -> list[Tensor]:
-    _launch(results := outputs(*args), False, is_tall, *args)
-    return results
-
-
-def _backward(is_tall: bool, grads: Sequence[Tensor], kept: Sequence[Tensor], path: Tensor, *rest: Any) -> list[Tensor]:
-    path_grad = path.new_zeros(path.shape)
-    _launch([grads[0].contiguous(), path_grad], True, is_tall, path, *rest)
-    return [path_grad]
+    return Grid(_SOURCE, name, tiling.tiles, tiling.warps(None), LANES, shared * size, constants)
 
 
 def _declines(path: Tensor, depth: int, words: Tensor | None, windows: Tensor | None, *_: Any) -> str | None:
@@ -120,8 +82,7 @@ def _declines(path: Tensor, depth: int, words: Tensor | None, windows: Tensor | 
 
 
 KERNELS = _TALL, _FLAT = tuple(
-    Kernel(name, partial(_forward, is_tall), partial(_backward, is_tall), declines=_declines)
-    for name, is_tall in {"tall-tiles": True, "one-row": False}.items()
+    kernel(name, partial(_grid, is_tall), _declines) for name, is_tall in {"tall-tiles": True, "one-row": False}.items()
 )
 
 
