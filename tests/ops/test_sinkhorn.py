@@ -6,15 +6,18 @@ from torch.testing import assert_close
 
 import burnish
 from burnish.ops import sinkhorn, sinkhorn2, sinkhorn_points
+from burnish.ops.declaration import Sampler
+from burnish.ops.registration import OPS
+from burnish.ops.sinkhorn.cases import matrix
+from burnish.ops.sinkhorn.peers import import_pot
+from burnish.ops.trial import Trial
 
 from support.transport import kernel_results
 
 
 @pytest.fixture(scope="module")
 def ot():
-    import ot
-
-    return ot
+    return import_pot()
 
 
 def problem(n=7, m=5, dtype=torch.float64):
@@ -90,6 +93,13 @@ def test_the_kernels_are_stable_in_float32_at_a_tiny_reg_with_zero_weights(ot, d
     plan = (a.log()[:, None] + b.log() + (f.T + g - M).double() / 1e-4).exp()
     assert_close(plan, expected, atol=1e-3, rtol=0)
     assert all(each.isfinite().all() for each in (*rest[2:], f, g, *others))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_peer_from_pot_runs_the_same_iterations(batch):
+    op = OPS["sinkhorn"].op
+    trial = Trial(op, op.bound(matrix(batch, 6, 9, 0.1, 3)(Sampler.seeded(0, torch.device("cpu")))))
+    assert not trial.check(op.peers[0].load(), backward=True).fault
 
 
 def test_each_problem_of_a_batch_stops_by_itself(device):

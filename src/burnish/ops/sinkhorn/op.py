@@ -1,8 +1,7 @@
 """The two declarations. What users call is in `calls.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor
 from burnish.core.cost import Cost
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions, require_dtype, require_shape
-from burnish.ops.declaration import Op, Peer, moved_bytes
+from burnish.ops.declaration import Op, moved_bytes
 from burnish.ops.dispatch import first_willing
 from burnish.ops.registration import register
 from burnish.ops.sinkhorn import matrix, points, reference
 from burnish.ops.sinkhorn.cases import MATRIX_CASES, POINT_CASES
+from burnish.ops.sinkhorn.peers import MATRIX_PEERS, POINT_PEERS
 
 _DTYPES = (torch.float32, torch.float64)
 
@@ -72,37 +72,6 @@ def _points_cost(args: Sequence[Any], outputs: Sequence[Tensor], backward: bool)
     return Cost(moved_bytes(args, outputs, backward), products * 2 * x.numel() * y.shape[1], x.dtype)
 
 
-def _pot() -> Callable[..., Any]:
-    """Its backward would keep every iteration's matrices, so its plan is given the implicit gradient in PyTorch."""
-    solve = partial(import_module("ot").sinkhorn, method="sinkhorn_log", log=True, warn=False)
-
-    def call(M: Tensor, a: Tensor, b: Tensor, reg: float, iterations: int, threshold: float, _: None) -> Any:
-        def one(*problem: Tensor) -> list[Tensor]:
-            plan, log = solve(*problem, reg, numItermax=iterations, stopThr=threshold)
-            count = torch.full((), log["niter"] + 1, device=M.device)
-            return [plan, log["log_u"], log["log_v"], (plan.sum(0) - problem[1]).norm(), count]
-
-        plan, *rest = map(torch.stack, zip(*map(one, a.detach(), b.detach(), M.detach()), strict=True))
-        return reference.Optimal.apply(plan, M, a, b, reg, iterations, threshold), *rest
-
-    return call
-
-
-def _flash_sinkhorn(allow_tf32: bool) -> Callable[..., Any]:
-    """Its alternating solver starts with the other cloud, so the two are swapped. It does not report its error."""
-    package = import_module("flash_sinkhorn")
-
-    def call(x: Tensor, y: Tensor, a: Tensor, b: Tensor, reg: float, iterations: int, *_: Any) -> Any:
-        loss = package.SamplesLoss(
-            backend="alternating", use_epsilon_scaling=False, eps=reg, n_iters=iterations, allow_tf32=allow_tf32,
-            debias=False, half_cost=False, normalize=False,
-        )  # fmt: skip
-        values = torch.stack(list(map(loss, b, y, a, x)))
-        return values, *(torch.zeros_like(each) for each in _outputs((), a, b)[1:])
-
-    return call
-
-
 _declare = partial(
     Op, dtypes=_DTYPES, no_gradient=["start"], keeps_outputs=True, compilable=False, canonical=_canonical, ragged="a"
 )
@@ -116,7 +85,7 @@ MATRIX = register(
         choose=first_willing(matrix.KERNELS),
         cases=MATRIX_CASES,
         cost=_matrix_cost,
-        peers=[Peer("ot", _pot, "POT")],
+        peers=MATRIX_PEERS,
     )
 )
 
@@ -126,12 +95,9 @@ POINTS = register(
         check=_check_points,
         outputs=lambda x, y, a, b, *_: _outputs(x.shape[:1], a, b),
         kernels=points.KERNELS,
-        choose=first_willing(points.KERNELS),
+        choose=points.choose,
         cases=POINT_CASES,
         cost=_points_cost,
-        peers=[
-            Peer("flash_sinkhorn", partial(_flash_sinkhorn, False), "flash-sinkhorn"),
-            Peer("flash_sinkhorn", partial(_flash_sinkhorn, True), "flash-sinkhorn, TF32"),
-        ],
+        peers=POINT_PEERS,
     )
 )

@@ -28,7 +28,9 @@ from burnish.ops.tile_math import load_lines
 
 _PEAK = tl.constexpr(2.0**14)  # float16 operands are scaled up to it, so that their low halves do not underflow
 _PACKED_LINES = 32
-_RESIDENT = 2  # programs on a processor, so that one's products overlap the other's exponentials
+_NARROW_CHANNELS = 16  # the depth of one tensor-core product
+_WARP_REGISTERS = 2048  # a processor's, in each lane
+_MOST_DRIFT = tl.constexpr(60.0)  # of a log sum. Within it no term overflows, and those that underflow do not count
 _ITEM_COST = 512  # an estimate of what starting and merging an item takes, in points of the other cloud
 
 
@@ -71,6 +73,38 @@ def _load(packed, first, end, channel, LINES: tl.constexpr, WIDTH: tl.constexpr,
 
 
 @triton.jit
+def _logits(
+    packed, potentials, factor, mine, own, own_end, first, end, channel, STEPS: tl.constexpr, WIDTH: tl.constexpr
+):
+    """[LINES, STEPS], between `mine` and the points from `first` on, and those points."""
+    LINES: tl.constexpr = mine[0].shape[0]
+    CHUNK: tl.constexpr = mine[0].shape[1]
+    theirs = _load(packed, first, end, channel, STEPS, WIDTH, CHUNK)
+    if WIDTH == CHUNK:
+        products = _product(mine, (theirs[0].T, theirs[1].T))
+    else:
+        products = tl.zeros((LINES, STEPS), factor.dtype)
+        for each in range(0, WIDTH, CHUNK):
+            high, low = _load(packed, first, end, each, STEPS, WIDTH, CHUNK)
+            products += _product(_load(packed, own, own_end, each, LINES, WIDTH, CHUNK), (high.T, low.T))
+    steps = tl.arange(0, STEPS)
+    return factor * products + tl.load(potentials + first + steps, steps < end - first, -float("inf"))[None, :], theirs
+
+
+@triton.jit
+def _drift(
+    packed, potentials, factor, own, own_end, other, end, before,
+    LINES: tl.constexpr, STEPS: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """How far the log sums have moved from `before`. That stands in for a running maximum, so nothing is rescaled."""
+    mine, total = _load(packed, own, own_end, 0, LINES, WIDTH, CHUNK), tl.zeros((LINES,), factor.dtype)
+    for first in range(other, end, STEPS):
+        logits, _ = _logits(packed, potentials, factor, mine, own, own_end, first, end, 0, STEPS, WIDTH)
+        total += tl.sum(tl.exp2(logits - before[:, None]), 1)
+    return tl.log2(total)
+
+
+@triton.jit
 def _attend(
     packed, potentials, factor, own, own_end, other, end, channel,
     LINES: tl.constexpr, STEPS: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, AVERAGES: tl.constexpr,
@@ -80,16 +114,7 @@ def _attend(
     top, total = tl.full((LINES,), LOWEST, factor.dtype), tl.zeros((LINES,), factor.dtype)
     sums = tl.zeros((LINES, CHUNK), factor.dtype)
     for first in range(other, end, STEPS):
-        theirs = _load(packed, first, end, channel, STEPS, WIDTH, CHUNK)
-        if WIDTH == CHUNK:
-            products = _product(mine, (theirs[0].T, theirs[1].T))
-        else:
-            products = tl.zeros((LINES, STEPS), factor.dtype)
-            for each in range(0, WIDTH, CHUNK):
-                high, low = _load(packed, first, end, each, STEPS, WIDTH, CHUNK)
-                products += _product(_load(packed, own, own_end, each, LINES, WIDTH, CHUNK), (high.T, low.T))
-        steps = tl.arange(0, STEPS)
-        logits = factor * products + tl.load(potentials + first + steps, steps < end - first, -float("inf"))[None, :]
+        logits, theirs = _logits(packed, potentials, factor, mine, own, own_end, first, end, channel, STEPS, WIDTH)
         top, total, terms, shrink = absorb(top, total, logits)
         if AVERAGES:
             sums = sums * shrink[:, None] + _product(_split(terms * _PEAK), theirs)
@@ -137,10 +162,11 @@ def _merged(parts_ptr, lines, splits):
 def sinkhorn_clouds(
     packed_ptr, unit_ptr, weights_ptr, potentials_ptr, newest_ptr, kept_ptr, parts_ptr, arrivals_ptr, schedule, stride,
     n, m, row_splits, column_splits, scale: tl.float64, threshold: tl.float64,
-    LINES: tl.constexpr, STEPS: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    LINES: tl.constexpr, STEPS: tl.constexpr, DRIFTS: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """An item is a block of points and one split of the other cloud. The last of a block's items merges their parts.
 
+    With DRIFTS, an item starts from its part of the step before, and takes a maximum only if a line moved too far.
     `newest` and `kept` hold the log sums. `parts` is [batch, items, LINES], and `arrivals` [batch, items].
     """
     problem, step, is_of_rows, item = next_item(schedule, threshold)
@@ -150,14 +176,20 @@ def sinkhorn_clouds(
         splits, others = tl.where(is_of_rows, row_splits, column_splits), tl.where(is_of_rows, m, n)
         own, own_end = tl.where(is_of_rows, 0, n) + item // splits * LINES, tl.where(is_of_rows, n, n + m)
         split, span, origin = item % splits, tl.cdiv(others, splits * STEPS) * STEPS, tl.where(is_of_rows, n, 0)
-        part = _attend(
-            packed_ptr + problem * stride, potentials_ptr + base, factor, own, own_end,
-            origin + split * span, origin + tl.minimum(split * span + span, others), 0,
-            LINES, STEPS, WIDTH, CHUNK, False,
-        )  # fmt: skip
+        other, end = origin + split * span, origin + tl.minimum(split * span + span, others)
+        packed, potentials = packed_ptr + problem * stride, potentials_ptr + base
         lines, earlier = tl.arange(0, LINES), tl.where(is_of_rows, schedule.column_items, 0)
         block = problem * (schedule.column_items + schedule.row_items) + earlier + item - split
-        tl.store(parts_ptr + (block + split) * LINES + lines, part)
+        part_ptrs, is_known = parts_ptr + (block + split) * LINES + lines, tl.full((), 0, tl.int1)
+        if DRIFTS:  # noqa: SIM102 (decided when it is compiled)
+            if step > 0:
+                before = tl.load(part_ptrs)
+                drift = _drift(packed, potentials, factor, own, own_end, other, end, before, LINES, STEPS, WIDTH, CHUNK)
+                is_known = tl.min((tl.abs(drift) < _MOST_DRIFT).to(tl.int32)) > 0
+                tl.store(part_ptrs, before + drift, is_known)
+        if not is_known:
+            part = _attend(packed, potentials, factor, own, own_end, other, end, 0, LINES, STEPS, WIDTH, CHUNK, False)
+            tl.store(part_ptrs, part)
         tl.debug_barrier()
         if tl.atomic_add(arrivals_ptr + block, 1, sem="acq_rel") + 1 == (step + 1) * splits:
             log_sums = _merged(parts_ptr + block * LINES, lines, splits)
@@ -253,6 +285,10 @@ class _Tiling:
     steps: int
     warps: int
     stages: int
+    resident: int
+    """Programs on a processor, so that one's products overlap another's exponentials."""
+    drifts: bool = True
+    """Whether an item starts from its part of the step before."""
 
     def forward(
         self, saves: bool, x: Tensor, y: Tensor, a: Tensor, b: Tensor, reg: float, iterations: int, threshold: float,
@@ -267,17 +303,20 @@ class _Tiling:
             potentials[:, :n].add_(start, alpha=scale)
 
         is_large = x.itemsize == 8 or channels["WIDTH"] > 64  # these tiles would not fit in shared memory
-        lines, steps, warps, stages = (64, 256 // x.itemsize, 4, 2) if is_large else astuple(self)
-        registers = 128 if warps == 8 and triton_api.target_arch() == 90 else None  # on other cards it would spill
-        slots = _RESIDENT * processors(x)
+        tiling = _Tiling(64, 256 // x.itemsize, 4, 2, 2, drifts=False) if is_large else self
+        lines, steps, warps, stages, resident, drifts = astuple(tiling)
+        is_capped = warps * resident > 8 and triton_api.target_arch() == 90  # on other cards it would spill
+        registers = _WARP_REGISTERS // (warps * resident) // 8 * 8 if is_capped else None
+        slots = resident * processors(x)
         splits = _splits(cdiv(n, lines), m, slots), _splits(cdiv(m, lines), n, slots)
         schedule = Schedule.of(x, cdiv(m, lines) * splits[1], cdiv(n, lines) * splits[0], iterations)
         items = len(x) * (schedule.column_items + schedule.row_items)
         parts, arrivals = x.new_empty(items, lines), x.new_zeros(items, dtype=torch.int64)
         newest, kept = weights.new_zeros(weights.shape), weights.new_empty(weights.shape)
-        sinkhorn_clouds[schedule.grid(_RESIDENT)](
+        sinkhorn_clouds[schedule.grid(resident)](
             packed, unit, weights, potentials, newest, kept, parts, arrivals, schedule, packed.stride(0), n, m, *splits,
-            scale, threshold, lines, steps, **channels, num_warps=warps, num_stages=stages, maxnreg=registers,
+            scale, threshold, lines, steps, drifts, **channels, num_warps=warps, num_stages=stages,
+            maxnreg=registers,
         )  # fmt: skip
 
         log_sums = torch.cat([newest[:, :n], kept[:, n:]], 1)
@@ -291,7 +330,22 @@ class _Tiling:
 
     @property
     def kernel(self) -> Kernel:
-        return Kernel(f"tiles-{self.lines}x{self.steps}-w{self.warps}", self.forward, _backward, _saved)
+        name = f"{'drift' if self.drifts else 'maximum'}-{self.lines}x{self.steps}-w{self.warps}-r{self.resident}"
+        return Kernel(name, self.forward, _backward, _saved)
 
 
-KERNELS = [each.kernel for each in (_Tiling(128, 128, 8, 2), _Tiling(128, 64, 4, 3), _Tiling(64, 128, 4, 2))]
+KERNELS = _WIDE, _NARROW, *_ = [
+    each.kernel
+    for each in (
+        _Tiling(128, 128, 8, 2, 2, drifts=False),
+        _Tiling(128, 64, 4, 3, 3),
+        _Tiling(128, 64, 4, 3, 4),
+        _Tiling(128, 128, 4, 3, 2),
+        _Tiling(128, 128, 8, 2, 2),
+    )
+]
+
+
+def choose(x: Tensor, *_: Any) -> Kernel:
+    """With few channels the exponentials take longest, and more, smaller programs keep their unit busy."""
+    return _NARROW if x.shape[2] <= _NARROW_CHANNELS else _WIDE
