@@ -1,3 +1,5 @@
 // CUDA overloads these for float, where C's own would round through double.
 using std::fma;
 using std::sqrt;
+
+inline void prefetch_line(const void*) {}

@@ -114,7 +114,8 @@ def _measure(
     op, device, shipped = trial.op, trial.args[0].device, next(iter(ours))
     checks = {name: trial.check(function, backward) for name, function in ours.items()}
     peers, peer_faults = _admitted(trial, loaded, backward)
-    row = dict.fromkeys((*_TIMES, "on_device", "peak_bytes", "peer_peak_bytes")) | _findings(checks, shipped)
+    row: dict[str, Any] = dict.fromkeys((*_TIMES, "on_device", "peak_bytes", "peer_peak_bytes"))
+    row |= _findings(checks, shipped)
     row |= {"peer_faults": {**absent, **peer_faults}, "kernels_ms": {}, "peers_ms": {}}
     if checks[shipped].fault:
         return row

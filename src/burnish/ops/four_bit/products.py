@@ -50,8 +50,8 @@ class Format:
 
     def kernels(self, own: Mapping[str, Callable[..., Sequence[Tensor]]] | None = None) -> list[Kernel]:
         """The first is shipped for few rows, and the last for everything else. A format's `own` come first."""
-        skinny = {f"skinny-{columns}": functools.partial(self._skinny, columns) for columns in (64, 128)}
-        forwards = {**(own or {}), **skinny}
+        forwards = dict(own or {})
+        forwards |= {f"skinny-{columns}": functools.partial(self._skinny, columns) for columns in (64, 128)}
         few = [Kernel(name, each, self._backward, declines=self._declines) for name, each in forwards.items()]
         return [*few, Kernel("dequantize-first", self._dequantize_first, self._backward)]
 

@@ -27,38 +27,57 @@ struct Edge {
     }
 };
 
-// A team walks `walk` edges. It sums in registers for as long as the target stays the same.
+// An edge as a walk needs it: the bytes from the start of `x` to its row, and the same in `out` or -1.
+struct __align__(16) Step { int64 from, to; };
+
+// A team walks 2^walk_bits edges, at least AHEAD. It sums in registers for as long as the target stays the same.
+//
+// Checking an edge and finding its rows take several times the instructions of adding VECTOR channels. So the block
+// does that once for each edge, into shared memory, where a spare place after each walk keeps teams in different banks.
 extern "C" __global__ void __launch_bounds__(THREADS) scatter_messages(
     const Source* __restrict__ sources, int64 source_stride, const Target* __restrict__ targets, int64 target_stride,
     int64 edges, const Real* __restrict__ x, int64 nodes, int64 channels, Sum* __restrict__ out, int64 size,
-    const Weight* __restrict__ weights, int64 weight_stride, int64 walk, int64 slab_blocks
+    const Weight* __restrict__ weights, int64 weight_stride, int64 walk_bits, int64 slab_blocks
 ) {
+    constexpr int TEAMS = THREADS / LANES;
     const Seat seat(slab_blocks);
+    const int walk = 1 << walk_bits, team = threadIdx.x / LANES;
+    Step* steps = dynamic_shared<Step>();
+    Sum* factors = (Sum*)(steps + TEAMS * (walk + 1));
+    for (int nth = threadIdx.x; nth < TEAMS * walk; nth += THREADS) {
+        const int64 number = (seat.team - team) * walk + nth, at = min(number, edges - 1);
+        // Indices are read once a slab, and should not push its rows out of the L2 cache.
+        const Edge edge(__ldcs(sources + at * source_stride), nodes, __ldcs(targets + at * target_stride), size);
+        const int64 to = number < edges && edge.target >= 0 ? edge.target * channels * int64(sizeof(Sum)) : -1;
+        steps[nth + (nth >> walk_bits)] = {edge.source * channels * int64(sizeof(Real)), to};
+        if (WEIGHTED && !PER_CHANNEL) factors[nth + (nth >> walk_bits)] = Sum(weights[at * weight_stride]);
+    }
+    __syncthreads();
     if (seat.channel >= channels) return;
-    const int64 first = seat.team * walk, end = min(first + walk, edges);
-    x += seat.channel, out += seat.channel;
+    steps += team * (walk + 1), factors += team * (walk + 1), x += seat.channel, out += seat.channel;
 
     int64 open = -1;
     Sum sums[VECTOR] = {};
-    for (int64 next = first; next < end; next += AHEAD) {
+    _Pragma("unroll 1") for (int next = 0; next < walk; next += AHEAD) {
         int64 to[AHEAD];
         Sum sent[AHEAD][VECTOR], by[AHEAD][VECTOR];
         EACH(k, AHEAD) {
-            const int64 at = min(next + k, end - 1);
-            const Edge edge(sources[at * source_stride], nodes, targets[at * target_stride], size);
-            to[k] = next + k < end ? edge.target : -1;
-            load_pack(sent[k], x + edge.source * channels);
-            if (PER_CHANNEL) load_pack(by[k], weights + at * weight_stride + seat.channel);
-            else EACH(c, VECTOR) by[k][c] = WEIGHTED ? Sum(weights[at * weight_stride]) : Sum(1);
+            const Step step = steps[next + k];
+            to[k] = step.to;
+            load_pack(sent[k], (const Real*)((const char*)x + step.from));
+            if (PER_CHANNEL) load_pack(by[k], weights + min(seat.team * walk + next + k, edges - 1) * weight_stride + seat.channel);
+            else EACH(c, VECTOR) by[k][c] = WEIGHTED ? factors[next + k] : Sum(1);
         }
         EACH(k, AHEAD) {
-            const bool goes_on = to[k] == open;
-            if (!goes_on && open >= 0) add_pack(out + open * channels, sums);
-            EACH(c, VECTOR) sums[c] = (goes_on ? sums[c] : Sum(0)) + by[k][c] * sent[k][c];
-            open = to[k];
+            if (to[k] != open) {
+                if (open >= 0) add_pack((Sum*)((char*)out + open), sums);
+                EACH(c, VECTOR) sums[c] = 0;
+                open = to[k];
+            }
+            EACH(c, VECTOR) sums[c] += by[k][c] * sent[k][c];
         }
     }
-    if (open >= 0) add_pack(out + open * channels, sums);
+    if (open >= 0) add_pack((Sum*)((char*)out + open), sums);
 }
 
 // The weights' gradient: x[source] * grad[target], which is summed over the channels unless PER_CHANNEL. A team takes

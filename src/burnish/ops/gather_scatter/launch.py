@@ -32,7 +32,7 @@ class Walk:
     lanes: int
     """The most threads that share an edge. With 8, a slab is one 128-byte line of each row of sums."""
     edges: int
-    """The most that a team walks. A longer walk saves more atomics on sorted edges, and leaves fewer teams."""
+    """The most that a team walks, a power of two. Longer walks save atomics on sorted edges, but leave fewer teams."""
 
     @property
     def kernel(self) -> Kernel:
@@ -43,11 +43,12 @@ class Walk:
         vector, lanes, constants = self._compiled_for(x, sources, targets, weights)
         if weights is not None and constants["PER_CHANNEL"]:
             weights = aligned(weights)
-        walk = min(self.edges, 4 * lanes)  # on narrow rows, neighbouring threads then read neighbouring indices
+        walk = min(self.edges, 4 * lanes)  # so a block lists at most four edges for each thread
         blocks = cdiv(cdiv(len(sources), walk) * lanes, THREADS)
         args = *_graph(x, sources, targets), out, size, weights, 0 if weights is None else weights.stride(0)
         slabs = cdiv(x.shape[1], lanes * vector)
-        _SOURCE.launch("scatter_messages", slabs * blocks, THREADS, *args, walk, blocks, **constants)
+        sizes, shared = (walk.bit_length() - 1, blocks), THREADS // lanes * (walk + 1) * (16 + out.itemsize)
+        _SOURCE.launch("scatter_messages", slabs * blocks, THREADS, *args, *sizes, shared_bytes=shared, **constants)
         return out.to(x.dtype)
 
     def weight_gradient(self, x: Tensor, sources: Tensor, targets: Tensor, weights: Tensor, grad: Tensor) -> Tensor:
@@ -96,5 +97,5 @@ def _graph(x: Tensor, sources: Tensor, targets: Tensor) -> tuple[Argument, ...]:
     return sources, sources.stride(0), targets, targets.stride(0), len(sources), aligned(x), *x.shape
 
 
-WALKS = Walk(8, 16), Walk(8, 4), Walk(32, 16), Walk(32, 64)
-"""The first is shipped, as a guess: none has been timed."""
+WALKS = Walk(8, 16), Walk(8, 8), Walk(8, 32), Walk(4, 16)
+"""The first is shipped."""

@@ -1,7 +1,7 @@
 """The declaration, and the function that users call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -86,7 +86,21 @@ def _kernel(name: str, mixture: Callable[..., Tensor], *most_slots: int) -> Kern
     return Kernel(name, forward, declines=lambda *args: launch.too_large(len(args[1]), args[5].numel(), *most_slots))
 
 
-_SHORTER = launch.PORTABLE.gated[0], estimated(32, 2, 3, lines=64)
+@dataclass(frozen=True)
+class _Short(launch.Tiling):
+    """Its tiles take few registers, so that more programs share a processor and decode while others wait."""
+
+    resident: int = 2
+
+    def programs(self, device: torch.device) -> int:
+        return super().programs(device) // 2 * self.resident
+
+
+def _short(name: str, resident: int, *heights: int) -> Kernel:
+    shapes = tuple(estimated(height, 2, 3, lines=64) for height in heights)
+    return _kernel(name, _Short(name, shapes, shapes, lines=64, needs_hopper=False, resident=resident).mixture)
+
+
 _DIRECT = _kernel("direct", launch.direct_mixture, launch.MOST_DIRECT_SLOTS)
 _TILED = _kernel("waves-64", launch.PORTABLE.mixture)
 
@@ -113,7 +127,8 @@ _OP = register(
         kernels=[
             _DIRECT,
             _TILED,
-            _kernel("waves-32", replace(launch.PORTABLE, gated=_SHORTER, plain=_SHORTER).mixture),
+            _short("waves-32", 2, 16, 32),
+            _short("waves-16", 3, 16),
         ],
         choose=_choose,
         cases=CASES,

@@ -12,7 +12,7 @@ from burnish.ops.fused_experts.direct import dense_dots
 from burnish.ops.fused_experts.launch import Weights, aligned
 from burnish.ops.fused_experts.tiled import dense_sums, lines_of, load_inputs, zeros
 from burnish.ops.mixed_experts.reference import GROUP
-from burnish.ops.tile_math import product
+from burnish.ops.tile_math import INTERPRETED, product
 
 _GROUP, _HALF = tl.constexpr(GROUP), tl.constexpr(GROUP // 2)
 _STAGES = tl.constexpr(5)  # a step has a quarter of the bytes of a dense one, so more must be in flight
@@ -44,6 +44,24 @@ def _steps(codes, DTYPE: tl.constexpr):
     return steps
 
 
+@triton.constexpr_function
+def _decoding(is_brain):
+    """PTX for `_steps` of both halves of two bytes. Triton would work on each code alone, and then pair them."""
+    kind, magic, one, offset = ("bf16", 0x4300, 0x3F80, 0xC308) if is_brain else ("f16", 0x6400, 0x3C00, 0xE408)
+    return f"""{{
+        .reg .b32 low, high, one, offset;
+        mov.b32 one, {one * 0x10001};
+        mov.b32 offset, {offset * 0x10001};
+        mov.b32 low, {{$2, $2}};
+        prmt.b32 low, low, 0, 0x1100;
+        shr.u32 high, low, 4;
+        lop3.b32 low, low, 0x000f000f, {magic * 0x10001}, 0xea;
+        lop3.b32 high, high, 0x000f000f, {magic * 0x10001}, 0xea;
+        fma.rn.{kind}x2 $0, low, one, offset;
+        fma.rn.{kind}x2 $1, high, one, offset;
+    }}"""
+
+
 @triton.jit
 def _load_groups(packed, expert, groups, lines, is_group, JOB: tl.constexpr, DTYPE: tl.constexpr):
     """The steps of each group's first half and of its second, along a last dimension of 1, and its float32 scale."""
@@ -55,7 +73,13 @@ def _load_groups(packed, expert, groups, lines, is_group, JOB: tl.constexpr, DTY
     else:  # with its neighbour, since only a load of four bytes or more can be made ahead
         pairs = tl.load(packed.scales_ptr.to(tl.pointer_type(tl.uint32)) + (offsets >> 1), is_group, 0)
         scales = (pairs >> (lines % 2 * 16)).to(tl.uint16).to(SCALE, bitcast=True).to(tl.float32)
-    return _steps(codes & 15, DTYPE), _steps(codes >> 4, DTYPE), scales
+    if INTERPRETED or tl.float32 == DTYPE:
+        low, high = _steps(codes & 15, DTYPE), _steps(codes >> 4, DTYPE)
+    else:
+        PTX: tl.constexpr = _decoding(tl.bfloat16 == DTYPE)
+        low, high = tl.inline_asm_elementwise(PTX, "=r,=r,h", [codes], (tl.int16, tl.int16), is_pure=True, pack=2)
+        low, high = low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
+    return low, high, scales
 
 
 @triton.jit

@@ -161,7 +161,7 @@ def _declines(multiplies: bool, queries: Tensor, points: Tensor, k: int, *_: Any
 DIFFERENCES = Kernel("differences", partial(_forward, by_differences, 64), declines=partial(_declines, False))
 PRODUCTS = [
     Kernel(f"products-{rows}", partial(_forward, by_products, rows), declines=partial(_declines, True))
-    for rows in (128, 64)
+    for rows in (64, 128)
 ]
 
 

@@ -1,11 +1,16 @@
 // Point i belongs to group i % groups. `bounds` [tiles * rows, groups] holds, for a run of tiles of queries, a number
 // that no distance from the query to a member of the group is below. Tiles are counted through the whole batch.
 
+// Instructions: brings a line to the L2 cache. With few queries, too few warps wait at once to hide memory's latency.
+inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(at))); }
+// End of the instructions.
+
 template <class Element, int COUNT> struct __align__(COUNT * sizeof(Element)) Pack { Element at[COUNT]; };
 using Four = Pack<Wide, 4>;
 using Piece = Pack<Real, VECTOR>;
 
 constexpr int PIECES = DEPTH / VECTOR, WARPS = POOL > 512 ? 1 : 4;
+constexpr int AHEAD = 4;  // turns by which a prefetch leads
 
 inline float least_of(float a, float b) { return fminf(a, b); }  // both pass over a NaN
 inline double least_of(double a, double b) { return fmin(a, b); }
@@ -75,6 +80,7 @@ inline Wide distance_between(const Piece* __restrict__ query, const Piece* __res
 template <class Test, class Visit> inline void scan(const Four* bounds, uint32 groups, Test matters, Visit visit) {
     _Pragma("unroll 1") for (uint32 group = 4 * lane(); group < groups; group += 128) {
         Four found = bounds[group / 4];
+        if (group + 128 * AHEAD < groups) prefetch_line(bounds + group / 4 + 32 * AHEAD);
         bool any = false;
         EACH(j, 4) any |= matters(Entry::of(found.at[j], group + j));
         if (!__any_sync(ALL_LANES, any)) continue;
@@ -106,7 +112,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) select_nearest(
     const auto measure = [&](uint32 listed) {
         __syncwarp();
         _Pragma("unroll 1") for (uint32 first = 0; first < listed * members; first += 32 / LANES) {
-            const uint32 turn = first + lane() / LANES, point = list[turn % listed] + turn / listed * stride;
+            const auto point_of = [&](uint32 turn) { return list[turn % listed] + turn / listed * stride; };
+            const uint32 point = point_of(first + lane() / LANES);
+            if constexpr (LANES == 32)  // a turn then measures one point
+                if (const uint32 later = point_of(first + AHEAD); later < length)
+                    for (int piece = lane(); piece < PIECES; piece += 32) prefetch_line(points + int64(later) * PIECES + piece);
             const Wide distance = distance_between(queries, points + int64(point < length ? point : 0) * PIECES);
             nearest.offer(point < length && lane() % LANES == 0 ? Entry::of(distance, point) : Entry::absent());
         }

@@ -16,11 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from burnish.codegen.sizes import cdiv
-from burnish.ops.scaled_matmul.tiles import DEPTH, along_k, corner, scaled, scaling_of
+from burnish.ops.scaled_matmul.tiles import DEPTH, along_k, corner, scaling_of
 
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 TEAMS, ROWS, PANEL = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PANEL.value, 32]))
+_SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a panel's columns, one to a thread
 _RING_BYTES = 192 << 10  # which leaves 32 KB for results on their way out
 
 
@@ -57,10 +58,33 @@ def add_product(sums, a, b):
 
 
 @gluon.jit
+def load_factors(scaling, row, col, M, N, PANELS: gl.constexpr):
+    """The scales of a team's rows, and each panel's scales and bias. They take so few registers that they are loaded
+    ahead of the tile's products, which hide the wait.
+    """
+    a_scale_ptr, a_step, b_scale_ptr, b_step, bias_ptr = scaling
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS))
+    b_scales, biases = (), ()
+    for i in gl.static_range(PANELS):
+        cols = col + i * PANEL + gl.arange(0, PANEL, _SPREAD)
+        b_scales += (gl.load(b_scale_ptr + cols * b_step, cols < N),)
+        if bias_ptr is not None:
+            biases += (gl.load(bias_ptr + cols, cols < N),)
+    return gl.load(a_scale_ptr + rows * a_step, rows < M), b_scales, biases
+
+
+@gluon.jit
+def as_row(spread):
+    return gl.convert_layout(spread.to(gl.float32), gl.SliceLayout(0, _SUMS))[None, :]
+
+
+@gluon.jit
 def consume(out_desc, staged, scaling, ring, M, N, K, tiles, PANELS: gl.constexpr, TEAM: gl.constexpr):
     a_ring, b_ring, full, free = ring
     stage, phase = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        row, col = corner(tile, M, N, TEAMS * ROWS, PANELS * PANEL)
+        a_scales, b_scales, biases = load_factors(scaling, row + TEAM * ROWS, col, M, N, PANELS)
         first = gl.zeros([ROWS, PANEL], gl.int32 if a_ring.dtype == gl.int8 else gl.float32, _SUMS)
         second = first
         for _ in range(0, K, DEPTH):
@@ -73,16 +97,13 @@ def consume(out_desc, staged, scaling, ring, M, N, K, tiles, PANELS: gl.constexp
             mbarrier.arrive(free.index(stage))
             stage, phase = advance(stage, phase, full.shape[0])
 
-        row, col = corner(tile, M, N, TEAMS * ROWS, PANELS * PANEL)
-        rows = row + TEAM * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS))
-        results = ()  # all are made before any is stored, since loads of scales cannot be issued ahead across a barrier
         for i in gl.static_range(PANELS):
-            cols = col + i * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, _SUMS))
-            results += (scaled(second if i else first, rows[:, None], cols[None, :], scaling, M, N).to(staged.dtype),)
-        for i in gl.static_range(PANELS):
+            result = (second if i else first).to(gl.float32) * a_scales.to(gl.float32)[:, None] * as_row(b_scales[i])
+            if len(biases) > 0:
+                result += as_row(biases[i])
             tma.store_wait(0)  # until the last panel has been read
             sync_threads()
-            staged.store(results[i])
+            staged.store(result.to(staged.dtype))
             hopper.fence_async_shared()
             sync_threads()
             tma.async_copy_shared_to_global(out_desc, [row + TEAM * ROWS, col + i * PANEL], staged)

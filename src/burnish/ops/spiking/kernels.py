@@ -2,6 +2,9 @@
 
 Tensors are contiguous and seen as [outer, time, inner]. A neuron is one pair of outer and inner indices. They are
 launched without fused multiply-adds: a potential is then the reference's to the bit, and so is every spike.
+
+Loops carry no tensors of pointers. Triton would keep those in another layout than the accesses', and convert them
+through shared memory at every step.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
@@ -26,6 +29,11 @@ def _first_step(neurons, length, inner):
 
 
 @triton.jit
+def _along(steps, inner):
+    return tl.cast(steps, tl.int64) * inner
+
+
+@triton.jit
 def _group_of_program(x_ptr, sums_ptr, count, steps, inner, GROUP: tl.constexpr, BLOCK: tl.constexpr):
     """Pointers to a group's first frame and to its sum, their mask, and the group's length."""
     blocks = tl.cdiv(count, BLOCK)
@@ -39,9 +47,8 @@ def _group_of_program(x_ptr, sums_ptr, count, steps, inner, GROUP: tl.constexpr,
 def aggregate_forward(x_ptr, sums_ptr, count, steps, inner, beta, GROUP: tl.constexpr, BLOCK: tl.constexpr):
     frames, sums, mask, length = _group_of_program(x_ptr, sums_ptr, count, steps, inner, GROUP, BLOCK)
     total = tl.load(frames, mask).to(tl.float32)
-    for _ in tl.range(1, length, loop_unroll_factor=3):  # so that a group of four has all its loads in flight
-        frames += inner
-        total = beta * total + tl.load(frames, mask).to(tl.float32)
+    for step in tl.range(1, length, loop_unroll_factor=3):  # so that a group of four has all its loads in flight
+        total = beta * total + tl.load(frames + _along(step, inner), mask).to(tl.float32)
     tl.store(sums, total, mask)
 
 
@@ -49,10 +56,8 @@ def aggregate_forward(x_ptr, sums_ptr, count, steps, inner, beta, GROUP: tl.cons
 def aggregate_backward(dx_ptr, dsums_ptr, count, steps, inner, beta, GROUP: tl.constexpr, BLOCK: tl.constexpr):
     frames, sums, mask, length = _group_of_program(dx_ptr, dsums_ptr, count, steps, inner, GROUP, BLOCK)
     grad = tl.load(sums, mask).to(tl.float32)
-    frames += length.to(tl.int64) * inner
-    for _ in range(length):
-        frames -= inner
-        tl.store(frames, grad, mask)
+    for done in range(length):
+        tl.store(frames + _along(length - 1 - done, inner), grad, mask)
         grad *= beta
 
 
@@ -91,22 +96,20 @@ def fire_forward(
     """Each current drives REPEATS of the `length` updates. `entering` gets the potential before each group."""
     neurons = _neurons(tl.program_id(0), BLOCK)
     mask = neurons < count
-    at, spikes = _first_step(neurons, groups, inner), spikes_ptr + _first_step(neurons, length, inner)
+    start, spikes = _first_step(neurons, groups, inner), spikes_ptr + _first_step(neurons, length, inner)
     potential = tl.zeros((BLOCK,), tl.float32)
     if first_ptr is not None:
         potential = tl.load(first_ptr + neurons, mask).to(tl.float32)
-    ahead = tl.load(currents_ptr + at, mask)
+    ahead = tl.load(currents_ptr + start, mask)
     for index in range(groups):
-        current = ahead.to(tl.float32)
+        current, at = ahead.to(tl.float32), start + _along(index, inner)
         ahead = tl.load(currents_ptr + at + inner, mask & (index + 1 < groups))  # in flight during this group's steps
         if entering_ptr is not None:
             tl.store(entering_ptr + at, potential, mask)
         leak = tl.where(index + 1 < groups, decay, last_decay)
-        for _ in range(tl.minimum(length - index * REPEATS, REPEATS)):
+        for step in range(tl.minimum(length - index * REPEATS, REPEATS)):
             spike, potential = _fire(leak * potential + current, threshold, RESET)
-            tl.store(spikes, spike, mask)
-            spikes += inner
-        at += inner
+            tl.store(spikes + _along(index * REPEATS + step, inner), spike, mask)
     tl.store(last_ptr + neurons, potential, mask)
 
 
@@ -119,13 +122,13 @@ def fire_backward(
     """From the last group to the first. A group's potentials are computed again, into registers, and walked back."""
     neurons = _neurons(tl.program_id(0), BLOCK)
     mask = neurons < count
-    at = _first_step(neurons, groups, inner) + tl.cast(groups, tl.int64) * inner
-    dspikes = dspikes_ptr + _first_step(neurons, length, inner) + tl.cast(groups, tl.int64) * REPEATS * inner
+    start, dspikes = _first_step(neurons, groups, inner), dspikes_ptr + _first_step(neurons, length, inner)
     dpotential = tl.load(dlast_ptr + neurons, mask)
     for done in range(groups):
-        at -= inner
+        index = groups - 1 - done
+        at = start + _along(index, inner)
         current, potential = tl.load(currents_ptr + at, mask).to(tl.float32), tl.load(entering_ptr + at, mask)
-        leak, updates = tl.where(done > 0, decay, last_decay), length - (groups - 1 - done) * REPEATS
+        leak, updates = tl.where(done > 0, decay, last_decay), length - index * REPEATS
         potentials = ()
         for _ in tl.static_range(REPEATS):
             potential = leak * potential + current
@@ -133,8 +136,7 @@ def fire_backward(
             potential = _fire(potential, threshold, RESET)[1]
         dcurrent = tl.zeros((BLOCK,), tl.float32)
         for step in tl.static_range(REPEATS - 1, -1, -1):
-            dspikes -= inner
-            dspike = tl.load(dspikes, mask & (step < updates)).to(tl.float32)
+            dspike = tl.load(dspikes + _along(index * REPEATS + step, inner), mask & (step < updates)).to(tl.float32)
             grad = _through_fire(dspike, dpotential, potentials[step], threshold, scale, RESET, SURROGATE)
             dcurrent += tl.where(step < updates, grad, 0.0)
             dpotential = tl.where(step < updates, leak * grad, dpotential)
