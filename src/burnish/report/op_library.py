@@ -119,7 +119,7 @@ def _page(row: Row) -> str:
 
 
 def _measurements(rows: Sequence[Row]) -> str:
-    table = [["op", "case", "pass", "kernel", "ms", "peer", "speedup", "error", "peak MB", "of floor"]]
+    table = [["op", "case", "pass", "kernel", "ms", "peer", "speedup", "on device", "error", "peak MB", "of floor"]]
     notes: list[str] = []
     for row in rows:
         for label, found in _passes(row).items():
@@ -132,9 +132,10 @@ def _measurements(rows: Sequence[Row]) -> str:
 
 def _figures(found: Row) -> list[str]:
     if found["ms"] is None:
-        return ["wrong", "-", "-", f"{found['error']:.1e}", "-", "-"]
+        return ["wrong", "-", "-", "-", f"{found['error']:.1e}", "-", "-"]
     peak = "-" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 1e6:.0f}"
-    against = [found["peer"], f"{found['speedup']:.2f}x"]
+    alone = found["on_device"]
+    against = [found["peer"], f"{found['speedup']:.2f}x", f"{alone['speedup']:.2f}x" if alone else "-"]
     return [f"{found['ms']:.3f}", *against, f"{found['error']:.1e}", peak, f"{found['floor_fraction']:.1%}"]
 
 
