@@ -5,14 +5,14 @@ from contextlib import suppress
 
 from torch.fx import Graph, Node
 
-from burnish.compiler.library import entmax, experts, indexer, messages, neighbours, triangles
+from burnish.compiler.library import entmax, experts, indexer, messages, neighbours, sparse_attention, triangles
 from burnish.compiler.library.reading import MismatchError
 from burnish.compiler.library.sighting import Call, Sighting
 from burnish.compiler.library.unsharing import unshare
 from burnish.core.precision import Tf32
 
 READERS: tuple[Callable[[Node], Call], ...] = tuple(
-    each.read for each in (entmax, experts, indexer, messages, neighbours, triangles)
+    each.read for each in (entmax, experts, indexer, messages, neighbours, sparse_attention, triangles)
 )
 """Each takes the node at which its op would end, and raises MismatchError if it does not end there."""
 

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from burnish.codegen.attention.digits import Digit, Dim, Index, Layout, broadcast, joined, whole
-from burnish.compiler.library.reading import behind, call, layout_behind, require
+from burnish.compiler.library.reading import behind, call, has_fixed_shape, layout_behind, require
 from burnish.compiler.library.sighting import Call
-from burnish.core.graphs import has_static_tensors, shape
+from burnish.core.graphs import shape
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ class Laid(NamedTuple):
 
     def operand(self, node: Any) -> "Laid":
         """Of a pointwise op."""
-        require(isinstance(node, Node) and has_static_tensors(node))
+        require(has_fixed_shape(node))
         return Laid(node, broadcast(self.layout, shape(node))).behind()
 
     def digits(self, index: Index) -> tuple[Digit, ...]:
@@ -96,7 +96,7 @@ def unscaled(scaled: Laid) -> tuple[Laid, float]:
 def multiplied(product: Laid, inner: Index) -> tuple[Laid, Laid, int]:
     """The operands of a matrix product, and the size of the index that it sums over."""
     left, right = call(product.node, *PRODUCTS)
-    require(has_static_tensors(left) and has_static_tensors(right))
+    require(has_fixed_shape(left) and has_fixed_shape(right))
     *batch, rows, cols = product.layout
     shared = whole(inner, size := shape(left)[-1])
     return Laid(left, (*batch, rows, shared)).behind(), Laid(right, (*batch, shared, cols)).behind(), size
@@ -107,7 +107,7 @@ def contracted(total: Laid, inner: Index) -> tuple[Laid, Laid, int]:
     if total.node.target in PRODUCTS:
         return multiplied(total, inner)
     terms, dims, keeps, *_ = call(total.node, aten.sum.dim_IntList)
-    require(len(dims or ()) == 1 and has_static_tensors(terms) and shape(terms))
+    require(len(dims or ()) == 1 and has_fixed_shape(terms) and shape(terms))
     dim = dims[0] % len(shape(terms))
     size = shape(terms)[dim]
     summed = Laid(terms, (*total.layout[:dim], whole(inner, size), *total.layout[dim + keeps :])).behind()

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from burnish.codegen.attention.digits import CAST, Layout, is_move, of_operand
 from burnish.core.graphs import Product, arguments, has_static_tensors, shape, value
+from burnish.core.tensors import is_static
 
 aten = torch.ops.aten
 
@@ -23,6 +24,11 @@ class MismatchError(Exception):
 def require(holds: object) -> None:
     if not holds:
         raise MismatchError
+
+
+def has_fixed_shape(node: Any) -> bool:
+    """Whether it is a non-empty tensor of known size, whatever it is made from: it may be one result of a `topk`."""
+    return isinstance(node, Node) and is_static(node.meta.get("val")) and value(node).numel() > 0
 
 
 def is_cast(node: Node) -> bool:
