@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from burnish import ops
-from burnish.codegen import triton_api
+from burnish.codegen import nvrtc, triton_api
 from burnish.codegen.attention import propose
 from burnish.core.device import Card, resolve_device
 from burnish.core.errors import summarize
@@ -130,7 +130,7 @@ def contests() -> Iterator[Contest]:
 
 
 def compile_all(chosen: list[Contest]) -> None:
-    with triton_api.compiling_in_parallel():
+    with triton_api.compiling_in_parallel(), nvrtc.recording_only():
         for contest in chosen:
             op, args = OPS[contest.op].op, contest.arguments(META)
             for kernel in op.kernels:
