@@ -18,8 +18,6 @@ from burnish import ops
 from burnish.core.device import Card, resolve_device
 from burnish.judge.lease import Lease
 from burnish.judge.timing import Timer
-from burnish.ops.hashing.partitions import PARTITIONS
-from burnish.ops.hashing.probing import Slots
 
 Row = dict[str, Any]
 
@@ -30,17 +28,7 @@ def raced(device: torch.device, **calls: Callable[[], object]) -> Row:
     return {f"{name}_ms": each for name, each in ms.items()} | speedup
 
 
-def designs(keys: Tensor, inverts: bool) -> dict[str, Callable[[], tuple[Tensor, Tensor | None]]]:
-    """Each way that `unique` could go on this GPU, without its checks."""
-    if not keys.is_cuda:
-        return {}
-    willing = [each for each in PARTITIONS if not each.declines(keys)]
-    return {each.kernel.name: partial(each.distinct, keys, inverts) for each in willing} | {
-        "probing": lambda: Slots.scratch(keys).distinct(keys, inverts)
-    }
-
-
-def deduplication(count: int, device: torch.device, every_design: bool = False) -> Iterator[Row]:
+def deduplication(count: int, device: torch.device) -> Iterator[Row]:
     drawn = {
         f"int64, from {values} values": torch.randint(2**62, (values,), device=device)[
             torch.randint(values, (count,), device=device)
@@ -54,9 +42,7 @@ def deduplication(count: int, device: torch.device, every_design: bool = False) 
         is_right = len(found) == len(theirs()) and torch.equal(found[inverse], keys)
         for inverts in (False, True):
             ours = partial(ops.unique, keys, return_inverse=inverts)
-            others = designs(keys, inverts) if every_design else {}
-            is_right &= all(torch.equal(call()[0], found) for call in others.values())
-            times = raced(device, burnish=ours, torch=partial(theirs, return_inverse=inverts), **others)
+            times = raced(device, burnish=ours, torch=partial(theirs, return_inverse=inverts))
             yield {"keys": name, "count": len(keys), "inverse": inverts, "right": is_right} | times
 
 
@@ -106,15 +92,12 @@ def clustering(count: int, device: torch.device) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parts: dict[str, Callable[[int, torch.device], Iterator[Row]]]
     parts = {"unique": deduplication, "table": table, "tsdf": fusion, "kmeans": clustering}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--count", type=int, default=1 << 24, help="of keys; the other sizes follow from it")
-    parser.add_argument("--every-design", action="store_true", help="also time each set of kernels that `unique` has")
     options = parser.parse_args()
-    parts["unique"] = partial(deduplication, every_design=options.every_design)
     device = resolve_device(options.device)
     with Lease(device).hold():
         for name in [options.only] if options.only else parts:

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from burnish import ops
 from burnish.core.device import Card, resolve_device
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, summarize
 from burnish.judge.lease import Lease
 from burnish.judge.timing import Timer
 from burnish.ops.spmm import matrices
@@ -83,7 +83,12 @@ def dense_row(matrix: Tensor, channels: int, every_format: bool) -> dict[str, An
 def square_row(matrix: Tensor) -> dict[str, Any]:
     calls = {"burnish": partial(ops.spgemm, matrix, matrix), "torch": partial(torch.matmul, matrix, matrix)}
     probe = torch.randn(len(matrix), device=matrix.device)
-    ours, theirs = (call() @ probe for call in calls.values())
+    ours = calls["burnish"]() @ probe
+    try:
+        theirs = calls["torch"]() @ probe
+    except RuntimeError as error:  # cuSPARSE runs out of workspace on some matrices with a few very long rows
+        twice = matrix @ (matrix @ probe)
+        return {"peer_fault": summarize(error), "error": float((ours - twice).norm() / twice.norm())}
     return race(matrix.device, calls, with_host=True) | {"error": float((ours - theirs).norm() / theirs.norm())}
 
 
@@ -112,6 +117,7 @@ if __name__ == "__main__":
             if can_square(matrix):
                 rows.append(about | {"product": "spgemm"} | square_row(matrix))
                 print(json.dumps(rows[-1]), flush=True)
-    speedups = {row["product"]: [each["speedup"] for each in rows if each["product"] == row["product"]] for row in rows}
+    timed = [row for row in rows if "speedup" in row]
+    speedups = {row["product"]: [one["speedup"] for one in timed if one["product"] == row["product"]] for row in timed}
     print(json.dumps({"geomean": {product: statistics.geometric_mean(each) for product, each in speedups.items()}}))
     sys.exit(not all(row["error"] <= MOST_ERROR for row in rows))

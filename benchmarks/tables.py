@@ -181,18 +181,24 @@ def chart() -> str:
         "Level 2 with TF32 on both sides, {} problems": tf32,
         "Llama-3.2-1B's shape, bf16, 4 x 1,024 tokens": models["llama-1b"],
         "ViT-B/16, bf16": models["vit"],
-        "SwiGLU against cuBLAS, bf16, {} shapes": matmuls("swiglu"),
-        "Products against cuBLAS, bf16, {} shapes": matmuls("bf16"),
+        "SwiGLU against cuBLAS, bf16, {} shapes (H100)": matmuls("swiglu"),
+        "Products against cuBLAS, bf16, {} shapes (H100)": matmuls("bf16"),
     }
     speedups = {name.format(len(ratios)): statistics.geometric_mean(ratios) for name, ratios in groups.items()}
-    return bars("Speedup over the strongest baseline, on an NVIDIA H200 (geomeans)", speedups)
+    return bars("Speedup over the strongest baseline, on an NVIDIA H200 unless marked (geomeans)", speedups)
+
+
+def filled(file: Path, blocks: dict[str, str]) -> str:
+    """A page with each block between `<!-- name -->` and `<!-- end -->` made anew."""
+    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->", file.read_text())
 
 
 def page() -> str:
-    """The page with each block between `<!-- name -->` and `<!-- end -->` made anew."""
     blocks = {
         "float32": float32(),
         "bf16": grid("bf16"),
+        "fp16": grid("fp16"),
         "swiglu": grid("swiglu"),
         "kernelbench": report(rows("kernelbench")),
         "products": level2_products(),
@@ -203,8 +209,7 @@ def page() -> str:
         "overheads": overheads(),
         "time": optimization_time(),
     }
-    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->", PAGE.read_text())
+    return filled(PAGE, blocks)
 
 
 if __name__ == "__main__":

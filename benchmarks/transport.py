@@ -22,6 +22,7 @@ from burnish.judge.timing import Timer
 from burnish.ops.declaration import Sampler
 from burnish.ops.registration import OPS
 from burnish.ops.sinkhorn.cases import matrix
+from burnish.ops.sinkhorn.peers import import_pot
 from burnish.ops.soft_dtw.cases import pairs
 from burnish.ops.trial import drawn_gradients, evaluate
 
@@ -30,8 +31,7 @@ Rows = Iterator[dict[str, Any]]
 
 def converged(device: torch.device, options: argparse.Namespace) -> Rows:
     """The threshold is a thousandth of the weights' norm. At the smallest reg, both may run out of iterations."""
-    import ot
-
+    ot = import_pot()
     for reg in (1e-2, 1e-3, 1e-4):
         drawn = matrix(1, options.size, options.size, reg, 1)(Sampler.seeded(0, device))
         M, a, b = (drawn[name][0] for name in "Mab")

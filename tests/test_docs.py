@@ -15,6 +15,8 @@ def test_the_benchmark_tables_are_those_of_the_committed_rows(monkeypatch):
     tables = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
     assert tables["page"]() == tables["PAGE"].read_text()
     assert tables["chart"]() == tables["CHART"].read_text()
+    op_tables = runpy.run_path(str(ROOT / "benchmarks" / "op_tables.py"))
+    assert op_tables["page"]() == op_tables["PAGE"].read_text()
 
 
 def test_the_op_reference_is_that_of_the_code():

@@ -69,9 +69,8 @@ def test_g_idx_names_each_inputs_group():
     assert found[:, 0].tolist() == [3, 2, 2, 3, 0, 0, 3, 2]
 
 
-@pytest.mark.parametrize("kernel", ["teams-2-strips", "skinny-64"])
-def test_other_tiles_read_awq(kernel, device):
-    assert not interpreter.call(four_bit.fault, "int4_linear", "strided", kernel, device=device)
+def test_a_shorter_ring_reads_awq(device):
+    assert not interpreter.call(four_bit.fault, "int4_linear", "strided", "teams-3-stages", device=device)
 
 
 @pytest.mark.parametrize("sizes", [(9, 8192 + 128, 32, "gptq"), (2, 256, 288, "awq", 64, torch.float16)])

@@ -81,9 +81,9 @@ def test_partitions_find_the_first_of_each_key(draw, where, monkeypatch):
 )
 def test_many_keys_in_partitions(dtype, values, count):
     keys = torch.randint(values, (count,), device="cuda").to(dtype)
-    for design in PARTITIONS:
-        if not design.declines(keys):
-            assert_as_the_reference(design, keys)
+    if reason := PARTITIONS.declines(keys):
+        pytest.skip(reason)
+    assert_as_the_reference(PARTITIONS, keys)
 
 
 def test_a_table_numbers_rows_as_a_dict_does(device):
@@ -160,7 +160,7 @@ def test_other_keys_compile_without_spills(dtype, width):
 
 def test_the_most_partitions_fit_hopper():
     keys = torch.empty(2**26, dtype=torch.int64, device="meta")
-    assert not any(each.objection(HOPPER) for each in build_launches(lambda: PARTITIONS[0].first_positions(keys), 90))
+    assert not any(each.objection(HOPPER) for each in build_launches(lambda: PARTITIONS.first_positions(keys), 90))
 
 
 @pytest.mark.gpu

@@ -60,7 +60,6 @@ template <bool BRAIN> uint32 multiply_add_pairs(uint32 a, uint32 b, uint32 c) {
 }
 
 inline uint32 mask_and_set(uint32 a, uint32 mask, uint32 bits) { return a & mask | bits; }
-inline uint32 mask_and_flip(uint32 a, uint32 mask, uint32 bits) { return a & mask ^ bits; }
 
 inline uint32 dot_of_bytes(uint32 a, uint32 b, uint32 addend) {
     EACH(i, 4) addend += (a >> 8 * i & 255) * (b >> 8 * i & 255);

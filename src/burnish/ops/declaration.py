@@ -154,7 +154,7 @@ class Op:
     limits: str = ""
     """The sizes that the kernels take, in words. A case beyond them must show that others are declined."""
     cards: Sequence[str] = ()
-    """On which its shipped kernels have passed their tests."""
+    """On which its shipped kernels have matched the reference."""
     signature: inspect.Signature = field(init=False)
     names: tuple[str, ...] = field(init=False)
     """Of the arguments."""

@@ -119,6 +119,7 @@ _PACK = register(
         cost=lambda args, outputs, backward: Cost(args[0].nbytes + outputs[0].nbytes, 0, torch.bfloat16),
         dtypes=[torch.bfloat16],
         differentiable_outputs=0,
+        cards=["H100", "H200"],
     )
 )
 _UNPACK = register(
@@ -133,5 +134,6 @@ _UNPACK = register(
         dtypes=[],
         differentiable_outputs=0,
         canonical=lambda args, outputs: [outputs[0].view(torch.int16), outputs[1]],  # no rounding is allowed
+        cards=["H100", "H200"],
     )
 )

@@ -80,5 +80,6 @@ _OP = register(
         peers=[Peer("torch", lambda: _by_atomics, "index_add_")],
         dtypes=[*FLOATS, torch.float64],
         ragged="labels",
+        cards=["H100", "H200"],
     )
 )

@@ -110,9 +110,9 @@ def _tolerance(q: Tensor, alpha: float) -> float:
 
 # On drawn scores the peaks leave so little to do that a pass for the histogram seldom saves one.
 TILINGS = [
+    Tiling("peaks-short", 64, 64, 3),
     Tiling("peaks", 64, 128, 2),
     Tiling("histogram", 64, 128, 2, histogram=True),
-    Tiling("peaks-short", 64, 64, 3),
     Tiling("portable", 32, 32, 2, needs_hopper=False),
 ]
 """The first that takes a call is shipped."""

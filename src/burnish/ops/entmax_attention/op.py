@@ -94,6 +94,6 @@ _OP = register(
         cancelling=("q", "k", "v"),  # a key at the very edge of the support has only a difference of two roundings
         ragged="lengths",
         limits="heads of 128 channels",
-        cards=["H200"],
+        cards=["H100", "H200"],
     )
 )

@@ -33,26 +33,9 @@ template <bool BRAIN> inline void mma(float (&d)[4], const uint32 (&a)[4], uint3
     if (BRAIN) MMA("bf16"); else MMA("f16");
 }
 
-template <bool BRAIN> inline uint32 add_pairs(uint32 a, uint32 b) {
-    if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));  // sm_80 has no such addition
-    else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
 template <bool BRAIN> inline uint32 multiply_add_pairs(uint32 a, uint32 b, uint32 c) {
     if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-}
-
-// a & mask | bits. The compiler would take an instruction for each constant.
-inline uint32 mask_and_set(uint32 a, uint32 mask, uint32 bits) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
-    return a;
-}
-
-inline uint32 mask_and_flip(uint32 a, uint32 mask, uint32 bits) {
-    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(bits));
     return a;
 }
 

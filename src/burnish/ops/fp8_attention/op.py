@@ -1,7 +1,6 @@
 """The declaration with its cases, and the function that users call."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -73,10 +72,10 @@ def _layer(*sizes: int, dtype: torch.dtype = torch.bfloat16, **options: Any) -> 
     return draw
 
 
-def _overlapped(by_turns: bool, saves: bool, *args: Any) -> list[Tensor]:
+def _overlapped(saves: bool, *args: Any) -> list[Tensor]:
     from burnish.ops.fp8_attention import overlapped  # Gluon is slow to import
 
-    return overlapped.forward(by_turns, *args)
+    return overlapped.forward(*args)
 
 
 def _overlapped_declines(*args: Any) -> str | None:
@@ -84,8 +83,7 @@ def _overlapped_declines(*args: Any) -> str | None:
 
 
 _KERNELS = [
-    Kernel("overlapped", partial(_overlapped, True), declines=_overlapped_declines),
-    Kernel("overlapped-freely", partial(_overlapped, False), declines=_overlapped_declines),
+    Kernel("overlapped-freely", _overlapped, declines=_overlapped_declines),
     Kernel("near-and-far", two_precisions.forward, declines=declaring.declines_wide_heads),
 ]
 _OP = register(
@@ -110,6 +108,6 @@ _OP = register(
         compilable=False,
         lossy=Lossy("rounds far tiles to FP8", lambda *args: dense(*args[:5])),
         limits=f"dim ≤ {WIDEST_HEAD}",
-        cards=["H200"],
+        cards=["H100"],
     )
 )

@@ -112,8 +112,8 @@ def as_operand(words, SUMS: gl.constexpr):
 
 
 @gluon.jit
-def attend_far(q, K, V, ring, turns, span, tokens, rate, team, OVERHANGS: gl.constexpr, BY_TURNS: gl.constexpr):
-    """The state after the far keys. Teams that start their products BY_TURNS stay out of step."""
+def attend_far(q, K, V, ring, span, tokens, rate, OVERHANGS: gl.constexpr):
+    """The state after the far keys."""
     PADDED: gl.constexpr = q.shape[1]
     SUMS: gl.constexpr = sums_layout(PADDED, _FP8_DEPTH)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums_layout(TILE, _FP8_DEPTH))
@@ -126,13 +126,9 @@ def attend_far(q, K, V, ring, turns, span, tokens, rate, team, OVERHANGS: gl.con
         words, total = packed(weights), gl.sum(weights, 1)
         await_step(ring, 1)  # a near step follows the last far one
         for step in range(1, steps):
-            if BY_TURNS:  # a fresh barrier passes a wait for phase 1, so team 0 goes first
-                mbarrier.wait(turns.index(team), (step + team) & 1)
             scoring = start_product(q, keys_of(ring, step, K))
             summing = start_product(as_operand(words, SUMS), values_of(ring, step - 1, V).permute((1, 0)))
             release(ring, step - 2)
-            if BY_TURNS:  # all four warps have seen their turn by now, so none can miss it
-                mbarrier.arrive(turns.index(1 - team))
             scores = hopper.warpgroup_mma_wait(1, [scoring])
             weights, next_decay, top = weigh_far(top, scores, rate, step, span, tokens, OVERHANGS)
             total = total * next_decay + gl.sum(weights, 1)
@@ -148,8 +144,8 @@ def attend_far(q, K, V, ring, turns, span, tokens, rate, team, OVERHANGS: gl.con
 
 
 @gluon.jit
-def consume(shared, team, DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl.constexpr, BY_TURNS: gl.constexpr):
-    sources, queries, ring, turns, place, span, scales, out_ptr, tokens, heads, rate = shared
+def consume(shared, team, DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl.constexpr):
+    sources, queries, ring, place, span, scales, out_ptr, tokens, heads, rate = shared
     Q, K, V, far_K, far_V = sources
     batch, head, first = place
     q_buffers, landed = queries
@@ -164,7 +160,7 @@ def consume(shared, team, DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl
     sync_threads()
 
     far_rate = rate * (q_scale * k_scale)
-    sums, top, total = attend_far(far_q, far_K, far_V, ring, turns, span, tokens, far_rate, team, OVERHANGS, BY_TURNS)
+    sums, top, total = attend_far(far_q, far_K, far_V, ring, span, tokens, far_rate, OVERHANGS)
 
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums_layout(NEAR_KEYS, HALF_DEPTH))
     sums = gl.convert_layout(sums * (v_scale / 2**FP8_HEADROOM), sums_layout(q.shape[1], HALF_DEPTH))
@@ -178,7 +174,7 @@ def consume(shared, team, DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl
 @gluon.jit(do_not_specialize=["tokens", "heads", "group", "precise_tiles"])
 def attend_overlapped(
     Q, K, V, far_K, far_V, peaks_ptr, out_ptr, tokens, heads, group, precise_tiles, rate,
-    DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl.constexpr, BY_TURNS: gl.constexpr,
+    DIM: gl.constexpr, CAUSAL: gl.constexpr, OVERHANGS: gl.constexpr,
 ):  # fmt: skip
     """A program a tile of one head's queries. It rounds them itself, and `narrowed` gives the rest.
 
@@ -194,13 +190,13 @@ def attend_overlapped(
     scales = scale_at(peaks_ptr + head), scale_at(k_peak), scale_at(k_peak + kv_heads)
 
     sources, place = (Q, K, V, far_K, far_V), (batch, head, first)
-    queries, turns = (buffers_for(Q, TEAMS), barriers(TEAMS, 1)), barriers(TEAMS, 1)
+    queries = buffers_for(Q, TEAMS), barriers(TEAMS, 1)
     ring = new_ring(K, far_V, _STAGES)
-    shared = sources, queries, ring, turns, place, span, scales, out_ptr, tokens, heads, rate
+    shared = sources, queries, ring, place, span, scales, out_ptr, tokens, heads, rate
     gl.warp_specialize(
         [
-            (consume, (shared, gl.constexpr(0), DIM, CAUSAL, OVERHANGS, BY_TURNS)),
-            (consume, (shared, gl.constexpr(1), DIM, CAUSAL, OVERHANGS, BY_TURNS)),
+            (consume, (shared, gl.constexpr(0), DIM, CAUSAL, OVERHANGS)),
+            (consume, (shared, gl.constexpr(1), DIM, CAUSAL, OVERHANGS)),
             (produce, (sources, queries, ring, place, group, span)),
         ],
         [4, 1],
@@ -209,7 +205,7 @@ def attend_overlapped(
 
 
 def forward(
-    by_turns: bool, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, precise_tiles: int, format: str
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, precise_tiles: int, format: str
 ) -> list[Tensor]:
     (batch, tokens, heads, dim), out, tile = q.shape, q.new_empty(q.shape), TILE.value
     channels, count = max(padded(dim), _FP8_DEPTH.value), cdiv(tokens, tile)
@@ -218,6 +214,6 @@ def forward(
         described(q, ROWS.value, channels), *(described(each, NEAR_KEYS.value, channels) for each in (k, v)),
         described(far_k, tile, channels), described(far_v, channels, tile), peaks, out,
         tokens, heads, heads // k.shape[2], min(precise_tiles, count), rate_of(scale_of(q, scale)),
-        dim, causal, not causal and tokens % tile > 0, by_turns, num_warps=4,
+        dim, causal, not causal and tokens % tile > 0, num_warps=4,
     )  # fmt: skip
     return [out]

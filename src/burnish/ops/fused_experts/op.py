@@ -128,5 +128,6 @@ _OP = register(
         autocast=("hidden_states", "w1", "w2"),
         compilable=False,
         limits=f"{MOST_EXPERTS} experts",
+        cards=["H100", "H200"],
     )
 )

@@ -97,5 +97,5 @@ def _graph(x: Tensor, sources: Tensor, targets: Tensor) -> tuple[Argument, ...]:
     return sources, sources.stride(0), targets, targets.stride(0), len(sources), aligned(x), *x.shape
 
 
-WALKS = Walk(8, 16), Walk(8, 8), Walk(8, 32), Walk(4, 16)
+WALKS = Walk(8, 16), Walk(8, 8), Walk(8, 32)
 """The first is shipped."""

@@ -73,5 +73,6 @@ _OP = register(
         dtypes=[*FLOATS, torch.float64],
         costly_gradient="weights",
         deterministic=False,
+        cards=["H100"],
     )
 )

@@ -42,7 +42,7 @@ def unique(keys: Tensor, *, return_inverse: bool = False, return_counts: bool = 
         raise BurnishError(f"unique: {error}") from None
     if takes_kernels(keys):
         with torch.cuda.device(keys.device if keys.is_cuda else -1):
-            design = Slots.scratch(keys) if PARTITIONS[0].declines(keys) else PARTITIONS[0]
+            design = Slots.scratch(keys) if PARTITIONS.declines(keys) else PARTITIONS
             found, inverse = design.distinct(keys.contiguous(), return_inverse or return_counts)
     else:
         found, inverse = reference.distinct(keys)
@@ -81,14 +81,14 @@ def _by_unique(keys: Tensor) -> Tensor:
     return places.new_empty(len(found)).scatter_reduce_(0, inverse, places, "amin", include_self=False)[inverse]
 
 
-_PARTITIONED = [each.kernel for each in PARTITIONS]
+_KERNELS = [PARTITIONS.kernel, PROBING]
 _OP = register(
     Op(
         reference.first_occurrences,
         check=_check,
         outputs=lambda keys: [keys.new_empty(keys.shape[0], dtype=torch.int64)],
-        kernels=[*_PARTITIONED, PROBING],
-        choose=first_willing([_PARTITIONED[0], PROBING]),
+        kernels=_KERNELS,
+        choose=first_willing(_KERNELS),
         cases={
             "repeats": Case(_drawn(200, 600)),
             "strided_rows": Case(lambda sample: {"keys": sample.integers(-2, 3, 3, 300).mT}),
@@ -105,5 +105,6 @@ _OP = register(
         dtypes=[],
         differentiable_outputs=0,
         limits="10^9 keys",
+        cards=["H100"],
     )
 )

@@ -20,7 +20,7 @@ _ROOMY_ARCHS = 90, 100, 103  # whose blocks may have 227 KiB of shared memory
 @dataclass(frozen=True)
 class Partitions:
     slots: int
-    """Of a partition's table, at 12 bytes each. Halving them fits two blocks to a processor, and halves the runs."""
+    """Of a partition's table, at 12 bytes each."""
     tile: int = 2**14
     """The keys that a block sorts, at 10 bytes each."""
 
@@ -95,5 +95,4 @@ class Partitions:
         )
 
 
-PARTITIONS = Partitions(2**14), Partitions(2**13)
-"""The first is shipped."""
+PARTITIONS = Partitions(2**14)

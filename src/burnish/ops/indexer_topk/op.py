@@ -101,6 +101,6 @@ _OP = register(
         canonical=reference.without_ties,
         ragged="lengths",
         limits="`top_k` of 2048; 128 heads of 128 channels, 64 heads in fp32",
-        cards=["H200"],
+        cards=["H100", "H200"],
     )
 )

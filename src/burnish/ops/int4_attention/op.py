@@ -9,7 +9,7 @@ from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dtype, require_floats, require_shape
 from burnish.ops.attention.declaring import HALVES, cost_of, like_q, require_heads
 from burnish.ops.declaration import Kernel, Op, memory_bound
-from burnish.ops.int4_attention import packed, reference, streamed
+from burnish.ops.int4_attention import encode, reference, streamed
 from burnish.ops.int4_attention.cases import CASES, QUANTIZING_CASES
 from burnish.ops.registration import register
 
@@ -37,7 +37,7 @@ def int4_attention(
     mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Causal attention of a few queries over keys and values that `int4_quantize` packed.
+    """Causal attention of a few queries over keys and values that `int4_quantize` encode.
 
     q: [batch, queries, heads, dim], the last of the keys' positions
     k, v: [batch, keys, kv_heads, dim / 2]
@@ -69,13 +69,13 @@ def _check(
     require_shape("[batch, queries, keys]", [*q.shape[:2], k.shape[1]], mask=mask)
 
 
-_LIMITS = f"dim ≤ {packed.WIDEST_HEAD}"
-_ENCODER = Kernel("vectors", packed.encode, declines=packed.declines)
+_LIMITS = f"dim ≤ {encode.WIDEST_HEAD}"
+_ENCODER = Kernel("vectors", encode.encode, declines=encode.declines)
 _QUANTIZING = register(
     Op(
         reference.int4_quantize,
         check=_check_vectors,
-        outputs=packed.encoded,
+        outputs=encode.encoded,
         kernels=[_ENCODER],
         choose=lambda _: _ENCODER,
         cases=QUANTIZING_CASES,
@@ -83,14 +83,11 @@ _QUANTIZING = register(
         dtypes=HALVES,
         differentiable_outputs=0,
         limits=_LIMITS,
-        cards=["H200"],
+        cards=["H100", "H200"],
     )
 )
 
-_KERNELS = [
-    *(Kernel(f"streamed-{warps}", partial(streamed.attend, warps), declines=packed.declines) for warps in (8, 4, 16)),
-    Kernel("split-keys", packed.attend, declines=packed.declines),
-]
+_KERNELS = [Kernel(f"streamed-{each}", partial(streamed.attend, each), declines=encode.declines) for each in (8, 16)]
 _OP = register(
     Op(
         reference.int4_attention,
@@ -103,6 +100,6 @@ _OP = register(
         dtypes=HALVES,
         ragged="mask",
         limits=_LIMITS,
-        cards=["H200"],
+        cards=["H100"],
     )
 )

@@ -19,7 +19,7 @@ _PROCESSORS = 132  # an H100's. Being fixed, it gives every card the same order 
 _LEAST_STEPS = 2  # of a warp, before the keys are split among blocks and need a second launch
 
 
-def as_words(codes: Tensor) -> Tensor:
+def _as_words(codes: Tensor) -> Tensor:
     """Eight codes to an element. They are copied only if they are not aligned for that."""
     if codes.stride(3) != 1 or any(each % 4 for each in (*codes.stride()[:3], codes.shape[3], codes.storage_offset())):
         whole = codes.new_zeros((*codes.shape[:3], cdiv(codes.shape[3], 4) * 4))
@@ -41,7 +41,7 @@ def attend(
 
     if dim % 8 or not q.is_contiguous() or q.data_ptr() % 16:
         q = F.pad(q, (0, -dim % 8)).clone(memory_format=torch.contiguous_format)
-    k, v, mask = as_words(k), as_words(v), mask if mask is None or mask.stride(2) == 1 else mask.contiguous()
+    k, v, mask = _as_words(k), _as_words(v), mask if mask is None or mask.stride(2) == 1 else mask.contiguous()
     (k_batch, k_pitch, k_head, _), (v_batch, v_pitch, v_head, _) = k_strides, v_strides = k.stride(), v.stride()
     aligned = math.gcd(4, k.shape[3], *k_strides[:3], *v_strides[:3], k.data_ptr() // 4, v.data_ptr() // 4)
     _SOURCE.launch(

@@ -4,12 +4,13 @@ from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.four_bit.products import HEADERS, Format, Skinny, aligned
+from burnish.ops.four_bit.products import Format, aligned
+from burnish.ops.int4_linear import teams
 from burnish.ops.int4_linear.reference import ZERO_OFFSETS, inputs_in_group
 
-_COMMON = ("four_bit/eights.cuh", "int4_linear/layout.cuh")
-_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, *HEADERS, "four_bit/skinny.cuh", "int4_linear/product.cu")
-_DEQUANTIZE = CudaSource.read("burnish.ops", *_COMMON, "int4_linear/dequantize.cu")
+_DEQUANTIZE = CudaSource.read(
+    "burnish.ops", "four_bit/eights.cuh", "int4_linear/layout.cuh", "int4_linear/dequantize.cu"
+)
 
 
 def _dequantize(
@@ -31,23 +32,7 @@ def _dequantize(
     return out.T
 
 
-def _skinny(
-    x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: None, format: str, size: int, _: object
-) -> Skinny:
-    size = inputs_in_group(size, x.shape[-1])
-    return Skinny(
-        _PRODUCT,
-        "int4_product",
-        outputs=scales.shape[1],
-        group_size=size,
-        table_bytes=0,
-        has_zeros=True,
-        arguments=[*map(aligned, (qweight, qzeros, scales)), ZERO_OFFSETS[format]],
-        constants={"Scale": scales.dtype, "AWQ": format == "awq", "GROUP": size},
-    )
-
-
-def _skinny_declines(
+def _teams_decline(
     x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, format: str, size: int, _: object
 ) -> str | None:
     if g_idx is not None:
@@ -57,4 +42,4 @@ def _skinny_declines(
     return "AWQ's outputs must be a multiple of 32" if format == "awq" and scales.shape[1] % 32 else None
 
 
-FORMAT = Format(_dequantize, _skinny, _skinny_declines)
+FORMAT = Format(_dequantize, teams.FORWARDS, _teams_decline)

@@ -8,7 +8,7 @@ from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions, require_dtype, require_floats, require_shape
 from burnish.ops.declaration import Op
 from burnish.ops.four_bit.products import by_rows, cost
-from burnish.ops.int4_linear import reference, teams
+from burnish.ops.int4_linear import reference
 from burnish.ops.int4_linear.cases import CASES
 from burnish.ops.int4_linear.launch import FORMAT
 from burnish.ops.registration import register
@@ -84,7 +84,7 @@ def _check(
     require_shape("[outputs]", [outputs], bias=bias)
 
 
-_KERNELS = FORMAT.kernels(teams.FORWARDS)
+_KERNELS = FORMAT.kernels()
 _OP = register(
     Op(
         reference.int4_linear,
@@ -97,5 +97,6 @@ _OP = register(
         peers=[FORMAT.cublas()],
         no_gradient=["scales"],
         autocast=["x", "bias"],
+        cards=["H100"],
     )
 )

@@ -3,14 +3,14 @@
 //
 // K is cut into steps, which are dealt out to TEAMS * SPLITS slices. A block takes TOKENS rows of x, COLUMNS outputs and
 // TEAMS slices. A team of warps has a slice, a ring and a barrier of its own, and computes while the others wait. Each
-// of its warps takes STRIPS strips of 32 columns. The slices are summed as one binary tree, however blocks share them.
+// of its warps takes a strip of 32 columns. The slices are summed as one binary tree, however blocks share them.
 //
 // The weights are the tensor cores' 16 x 16 operand, so 8 tokens fill a product. They enter it unscaled, and each SPAN
 // of K is scaled as a float32 sum. A product is the same in any order of columns and of K. So of a strip's 32 columns
 // by 32 inputs, lane 4 g + t takes the four columns of halfword g of the zero points, and inputs 8 t to 8 t + 7.
 
 constexpr int STEP = 128, STEPS = (K + STEP - 1) / STEP, SPANS = STEP / SPAN, SLICES = TEAMS * SPLITS;
-constexpr int TEAM = COLUMNS / STRIPS, THREADS = TEAMS * TEAM, OCTETS = (TOKENS + 7) / 8;
+constexpr int TEAM = COLUMNS, THREADS = TEAMS * TEAM, OCTETS = (TOKENS + 7) / 8;
 
 inline int by_token(int row) { return (row & 1) << 2; }
 inline int by_input(int row) { return !AWQ ? (row & 3) << 1 : COLUMNS == 128 ? row >> 3 & 3 : row & 1 | row >> 2 & 6; }
@@ -64,13 +64,13 @@ struct Loader {
     }
 };
 
-// A lane's share of a warp's strips.
+// A lane's share of a warp's strip.
 struct Lane {
     uint32 quad, codes_at, inputs_at, zeros_at, scales_at, own_half, zero_offset;
-    float sums[STRIPS][OCTETS][2][4] = {};
+    float sums[OCTETS][2][4] = {};
 
     Lane(uint32 zero_offset) : zero_offset(zero_offset) {
-        const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, strip = threadIdx.x % TEAM / 32 * STRIPS;
+        const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, strip = threadIdx.x % TEAM / 32;
         quad = 8 * strip + g;
         codes_at = kept(AWQ ? Codes::at(lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2, 16 * strip) : Codes::at(t, 16 * quad));
         inputs_at = kept(Inputs::at(g % TOKENS, 16 * t));
@@ -80,9 +80,9 @@ struct Lane {
 
     // Of the 32 inputs from k on. In GPTQ, word c is column c, and its nibble j is inputs j and j + 4. In AWQ, word j is
     // inputs 2 j and 2 j + 1, and its nibble c is column c.
-    void read_codes(uint32 (&words)[4], const uint8* stage, uint32 address, int strip, int k) const {
-        if (AWQ) return four_bit::read_transposed(words, address + Codes::moved(codes_at, k, 16 * strip));
-        const uint4 four = *(const uint4*)(stage + Codes::moved(codes_at, k / 8, 128 * strip));
+    void read_codes(uint32 (&words)[4], const uint8* stage, uint32 address, int k) const {
+        if (AWQ) return four_bit::read_transposed(words, address + Codes::moved(codes_at, k, 0));
+        const uint4 four = *(const uint4*)(stage + Codes::moved(codes_at, k / 8, 0));
         words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
 
@@ -95,38 +95,36 @@ struct Lane {
 
     // `address` is that of `stage` in shared memory.
     void multiply_span(const uint8* stage, uint32 address, int span) {
-        uint32 zeros[STRIPS][4];  // twice the zero point, negated
-        EACH(strip, STRIPS) {
-            const uint32 word = ((const uint32*)(stage + ZEROS_AT + zeros_at))[span * COLUMNS / 8 + 4 * strip] + (AWQ ? 0 : zero_offset);
-            EACH(c, 4) zeros[strip][c] = decoded(__byte_perm(word, 0, own_half), c, 0, BOTH_SIGNS);
-        }
-        float unscaled[STRIPS][OCTETS][2][4] = {};
+        uint32 zeros[4];  // twice the zero point, negated
+        const uint32 word = ((const uint32*)(stage + ZEROS_AT + zeros_at))[span * COLUMNS / 8] + (AWQ ? 0 : zero_offset);
+        EACH(c, 4) zeros[c] = decoded(__byte_perm(word, 0, own_half), c, 0, BOTH_SIGNS);
+        float unscaled[OCTETS][2][4] = {};
         EACH(part, SPAN / 32) {
-            uint32 x[OCTETS][4], words[STRIPS][4];
-            EACH(strip, STRIPS) read_codes(words[strip], stage, address, strip, span * SPAN + 32 * part);
+            uint32 x[OCTETS][4], words[4];
+            read_codes(words, stage, address, span * SPAN + 32 * part);
             EACH(o, OCTETS) read_inputs(x[o], stage, o, span * SPAN + 32 * part);
-            EACH(strip, STRIPS) EACH(half, 2) EACH(tile, 2) {
+            EACH(half, 2) EACH(tile, 2) {
                 uint32 a[4];
                 EACH(i, 4) {
                     const int c = 2 * tile + i % 2, j = 2 * half + i / 2;
-                    a[i] = decoded(words[strip][AWQ ? j : c], AWQ ? c : j, zeros[strip][c]);
+                    a[i] = decoded(words[AWQ ? j : c], AWQ ? c : j, zeros[c]);
                 }
-                EACH(o, OCTETS) four_bit::mma<BRAIN>(unscaled[strip][o][tile], a, x[o][2 * half], x[o][2 * half + 1]);
+                EACH(o, OCTETS) four_bit::mma<BRAIN>(unscaled[o][tile], a, x[o][2 * half], x[o][2 * half + 1]);
             }
         }
         const Scale* const scales = (const Scale*)(stage + SCALES_AT + scales_at) + span * COLUMNS;
-        EACH(strip, STRIPS) EACH(c, 4) {
-            const float scale = scales[32 * strip + column_of(0, c)];
-            EACH(o, OCTETS) EACH(odd, 2) sums[strip][o][c / 2][c % 2 * 2 + odd] += unscaled[strip][o][c / 2][c % 2 * 2 + odd] * scale;
+        EACH(c, 4) {
+            const float scale = scales[column_of(0, c)];
+            EACH(o, OCTETS) EACH(odd, 2) sums[o][c / 2][c % 2 * 2 + odd] += unscaled[o][c / 2][c % 2 * 2 + odd] * scale;
         }
     }
 
     // By token and by quad.
     template <int PITCH> void store(float4 (&to)[TOKENS][PITCH]) const {
-        EACH(strip, STRIPS) EACH(o, OCTETS) EACH(odd, 2) {
-            const auto& own = sums[strip][o];
+        EACH(o, OCTETS) EACH(odd, 2) {
+            const auto& own = sums[o];
             const int token = 8 * o + threadIdx.x % 4 * 2 + odd;
-            if (token < TOKENS) to[token][quad + 8 * strip] = {own[0][odd], own[0][2 + odd], own[1][odd], own[1][2 + odd]};
+            if (token < TOKENS) to[token][quad] = {own[0][odd], own[0][2 + odd], own[1][odd], own[1][2 + odd]};
         }
     }
 };

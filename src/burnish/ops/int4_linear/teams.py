@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,10 +9,10 @@ from torch import Tensor
 from burnish.codegen import triton_api
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.four_bit.products import HEADERS, aligned
+from burnish.ops.four_bit.products import HEADERS, aligned, count_rows
 from burnish.ops.int4_linear.reference import ZERO_OFFSETS, inputs_in_group
 
-_SOURCE = CudaSource.read("burnish.ops", *HEADERS, "four_bit/subnormal.cuh", "int4_linear/teams.cu")
+_SOURCE = CudaSource.read("burnish.ops", *HEADERS, "int4_linear/subnormal.cuh", "int4_linear/teams.cu")
 _STEP, _MOST_SLICES = 128, 32
 _BLOCK_COLUMNS = 512  # of all of a block's teams together: a stage of theirs has 32 KB of codes
 _PROCESSORS = 132  # an H100's. Being fixed, it gives every card the same order of sums
@@ -21,45 +20,31 @@ _SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # other cards gi
 _LONG_SLICE = 16  # steps, from which a wider block saves more in loads of x than its further splits cost
 
 
-@dataclass(frozen=True)
-class Teams:
-    strips: int = 1
-    """Of 32 columns, that a warp takes."""
-    most_stages: int = 4
-    teams: int | None = None
-    """At most, in a block. None leaves it to the shape."""
-
-    def __call__(
-        self, saves: bool, x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: None, format: str,
-        group_size: int, bias: Tensor | None,
-    ) -> list[Tensor]:  # fmt: skip
-        rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1], scales.shape[1]
-        tokens = 4 if rows <= 4 else 8 if rows <= 8 else 16
-        plan = _plan(self, triton_api.target_arch(), tokens, inputs, outputs, format, group_size, scales.itemsize)
-        columns, teams, splits = plan["COLUMNS"], plan["TEAMS"], plan["SPLITS"]
-        blocks = cdiv(rows, tokens) * cdiv(outputs, columns) * splits
-        out = x.new_empty(*x.shape[:-1], outputs)
-        workspace = x.new_empty(blocks * (tokens * columns + 2), dtype=torch.float32) if splits > 1 else None
-        _SOURCE.launch(
-            "int4_teams", blocks, teams * columns // plan["STRIPS"],
-            aligned(x), aligned(bias), out, workspace, rows, *map(aligned, (qweight, qzeros, scales)),
-            ZERO_OFFSETS[format], shared_bytes=teams * plan["STAGES"] * plan["STAGE_BYTES"],
-            Real=x.dtype, Scale=scales.dtype, **plan,
-        )  # fmt: skip
-        return [out]
+def multiply(
+    stages: int, saves: bool, x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: None, format: str,
+    group_size: int, bias: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
+    rows, inputs, outputs = count_rows(x), x.shape[-1], scales.shape[1]
+    tokens = 4 if rows <= 4 else 8 if rows <= 8 else 16
+    plan = _plan(stages, triton_api.target_arch(), tokens, inputs, outputs, format, group_size, scales.itemsize)
+    columns, teams, splits = plan["COLUMNS"], plan["TEAMS"], plan["SPLITS"]
+    blocks = cdiv(rows, tokens) * cdiv(outputs, columns) * splits
+    out = x.new_empty(*x.shape[:-1], outputs)
+    workspace = x.new_empty(blocks * (tokens * columns + 2), dtype=torch.float32) if splits > 1 else None
+    _SOURCE.launch(
+        "int4_teams", blocks, teams * columns,
+        aligned(x), aligned(bias), out, workspace, rows, *map(aligned, (qweight, qzeros, scales)), ZERO_OFFSETS[format],
+        shared_bytes=teams * plan["STAGES"] * plan["STAGE_BYTES"], Real=x.dtype, Scale=scales.dtype, **plan,
+    )  # fmt: skip
+    return [out]
 
 
-FORWARDS = {
-    "teams": Teams(),
-    "teams-2-strips": Teams(strips=2),
-    "teams-3-stages": Teams(most_stages=3),
-    "teams-128": Teams(teams=4),
-}
+FORWARDS = {"teams": functools.partial(multiply, 4), "teams-3-stages": functools.partial(multiply, 3)}
 
 
 @functools.cache
 def _plan(
-    setting: Teams, arch: int, tokens: int, inputs: int, outputs: int, format: str, group_size: int, scale_bytes: int
+    stages: int, arch: int, tokens: int, inputs: int, outputs: int, format: str, group_size: int, scale_bytes: int
 ) -> dict[str, int]:
     """The kernel's constants."""
     steps, group, is_awq = cdiv(inputs, _STEP), inputs_in_group(group_size, inputs), format == "awq"
@@ -68,7 +53,7 @@ def _plan(
     most = 16 if tokens == 4 and not is_awq else 4
     if most % slices:
         most = 2 if steps >= _LONG_SLICE * slices else 4
-    teams = math.gcd(slices, setting.teams or most)
+    teams = math.gcd(slices, most)
     columns = _BLOCK_COLUMNS // teams
 
     scaling_bytes = _STEP // span * (columns * scale_bytes + columns // 2)
@@ -78,8 +63,7 @@ def _plan(
         teams //= 2
     return {
         "N": outputs, "K": inputs, "AWQ": is_awq, "GROUP": group, "SPAN": span, "TOKENS": tokens, "COLUMNS": columns,
-        "STRIPS": min(setting.strips, columns // 32), "TEAMS": teams, "SPLITS": slices // teams,
-        "STAGES": min(setting.most_stages, room // teams), "STAGE_BYTES": stage_bytes,
+        "TEAMS": teams, "SPLITS": slices // teams, "STAGES": min(stages, room // teams), "STAGE_BYTES": stage_bytes,
     }  # fmt: skip
 
 

@@ -106,5 +106,6 @@ _OP = register(
         compilable=False,
         lossy=Lossy("iterates to a tolerance", reference.by_eigenvalues),
         limits="n ≤ 2^23",
+        cards=["H100", "H200"],
     )
 )

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.codegen.sizes import cdiv, next_power_of_2
+from burnish.codegen.sizes import cdiv
 from burnish.core.tensors import ALIGNMENT_BYTES
 from burnish.ops.cuda_source import CudaSource
 from burnish.ops.declaration import Kernel
@@ -21,18 +21,15 @@ LIMITS = "under 2^30 features"
 _ROWS = 8  # of x, that one pass over the weight serves
 _MOST_ROWS = 48  # beyond which those passes cost more than writing the weight out and reading it back
 _MANY_OUTPUTS = 8192  # which give each of an H100's processors about four blocks
-_RESIDENT = 28  # warps of one tile on a processor, which then holds all blocks of a layer of 14,336 outputs at once
-_SHARED_BYTES = 99 << 10  # which every card from sm_80 on has for a block
 
 
 @functools.cache
-def _source(*names: str) -> CudaSource:
+def _source(name: str) -> CudaSource:
     spread = [sum((word >> i & 1) << PLACES[i] % 32 - 1 - i // 12 for i in range(SIDE)) for word in BASIS]
     table = (
         f"inline uint32 generator(int i) {{ const uint32 all[] = {{{', '.join(map(hex, spread))}}}; return all[i]; }}"
     )
-    texts = (files("burnish.ops").joinpath(each).read_text() for each in ("leech_linear/point.cuh", *names))
-    return CudaSource("\n".join([table, *texts]))
+    return CudaSource("\n".join([table, *((files(__package__) / each).read_text() for each in ("point.cuh", name))]))
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -45,7 +42,7 @@ def _gemv(
 ) -> list[Tensor]:
     out, m, n = x.new_empty((*x.shape[:-1], len(planes))), math.prod(x.shape[:-1]), len(planes)
     x = _aligned(F.pad(x, (0, missing)) if (missing := -x.shape[-1] % 8) else x)
-    _source("leech_linear/gemv.cu").launch(
+    _source("gemv.cu").launch(
         "leech_gemv", cdiv(m, _ROWS) * cdiv(n, 16 * tiles), 32 * warps,
         x, _aligned(planes), scales.float().contiguous(), bias if bias is None else bias.contiguous(), out,
         m, n, x.shape[-1], Real=x.dtype, TILES=tiles, WARPS=warps, AHEAD=ahead,
@@ -53,27 +50,10 @@ def _gemv(
     return [out]
 
 
-def _stream(
-    tiles: int, warps: int, stages: int, saves: bool, x: Tensor, planes: Tensor, scales: Tensor, bias: Tensor | None
-) -> list[Tensor]:
-    out, m, n = x.new_empty((*x.shape[:-1], len(planes))), math.prod(x.shape[:-1]), len(planes)
-    x = _aligned(F.pad(x, (0, missing)) if (missing := -x.shape[-1] % 8) else x)
-    rows = min(next_power_of_2(m), _ROWS)
-    stage_bytes = warps * 16 * (64 * tiles + 25 * rows)
-    stages = min(stages, _SHARED_BYTES // stage_bytes)
-    _source("four_bit/instructions.cuh", "four_bit/subnormal.cuh", "leech_linear/stream.cu").launch(
-        "leech_stream", cdiv(m, rows) * cdiv(n, 16 * tiles), 32 * warps,
-        x, _aligned(planes), scales.float().contiguous(), bias if bias is None else bias.contiguous(), out,
-        m, n, x.shape[-1], shared_bytes=stages * stage_bytes,
-        Real=x.dtype, ROWS=rows, TILES=tiles, WARPS=warps, STAGES=stages, RESIDENT=cdiv(_RESIDENT, tiles * warps),
-    )  # fmt: skip
-    return [out]
-
-
 def _unfolded(saves: bool, x: Tensor, planes: Tensor, scales: Tensor, bias: Tensor | None) -> list[Tensor]:
     n, words = planes.shape
     weight = x.new_empty((n, words * SIDE))
-    _source("leech_linear/unfold.cu").launch(
+    _source("unfold.cu").launch(
         "leech_unfold", n, 192, planes.contiguous(), scales.float().contiguous(), weight, words, Real=x.dtype
     )
     return [F.linear(x, weight[:, : x.shape[-1]], bias).contiguous()]
@@ -87,11 +67,7 @@ def _gemv_declines(x: Tensor, *others: Any) -> str | None:
     return "it multiplies in half precision" if x.itemsize != 2 else _declines(x, *others)
 
 
-KERNELS = _EIGHT_WARPS, _FOUR_WARPS, _WIDE, *_, _UNFOLDED = (
-    Kernel("stream-16-w8", functools.partial(_stream, 1, 8, 4), declines=_gemv_declines),
-    Kernel("stream-16-w4", functools.partial(_stream, 1, 4, 3), declines=_gemv_declines),
-    Kernel("stream-32-w4", functools.partial(_stream, 2, 4, 4), declines=_gemv_declines),
-    Kernel("stream-16-w2", functools.partial(_stream, 1, 2, 5), declines=_gemv_declines),
+KERNELS = _EIGHT_WARPS, _FOUR_WARPS, _WIDE, _UNFOLDED = (
     Kernel("gemv-16-w8", functools.partial(_gemv, 1, 8, 3), declines=_gemv_declines),
     Kernel("gemv-16-w4", functools.partial(_gemv, 1, 4, 3), declines=_gemv_declines),
     Kernel("gemv-32-w8", functools.partial(_gemv, 2, 8, 2), declines=_gemv_declines),

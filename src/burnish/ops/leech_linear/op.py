@@ -119,5 +119,6 @@ _OP = register(
         no_gradient=["scales"],
         autocast=["x", "bias"],
         limits=launch.LIMITS,
+        cards=["H100", "H200"],
     )
 )

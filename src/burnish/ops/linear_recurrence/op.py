@@ -47,6 +47,6 @@ _OP = register(
         cost=memory_bound,
         keeps_outputs=True,
         compilable=False,
-        cards=["H200"],
+        cards=["H100", "H200"],
     )
 )

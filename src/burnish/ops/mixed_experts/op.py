@@ -1,7 +1,7 @@
 """The declaration, and the function that users call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,21 +86,7 @@ def _kernel(name: str, mixture: Callable[..., Tensor], *most_slots: int) -> Kern
     return Kernel(name, forward, declines=lambda *args: launch.too_large(len(args[1]), args[5].numel(), *most_slots))
 
 
-@dataclass(frozen=True)
-class _Short(launch.Tiling):
-    """Its tiles take few registers, so that more programs share a processor and decode while others wait."""
-
-    resident: int = 2
-
-    def programs(self, device: torch.device) -> int:
-        return super().programs(device) // 2 * self.resident
-
-
-def _short(name: str, resident: int, *heights: int) -> Kernel:
-    shapes = tuple(estimated(height, 2, 3, lines=64) for height in heights)
-    return _kernel(name, _Short(name, shapes, shapes, lines=64, needs_hopper=False, resident=resident).mixture)
-
-
+_SHORTER = launch.PORTABLE.gated[0], estimated(32, 2, 3, lines=64)
 _DIRECT = _kernel("direct", launch.direct_mixture, launch.MOST_DIRECT_SLOTS)
 _TILED = _kernel("waves-64", launch.PORTABLE.mixture)
 
@@ -127,8 +113,7 @@ _OP = register(
         kernels=[
             _DIRECT,
             _TILED,
-            _short("waves-32", 2, 16, 32),
-            _short("waves-16", 3, 16),
+            _kernel("waves-32", replace(launch.PORTABLE, gated=_SHORTER, plain=_SHORTER).mixture),
         ],
         choose=_choose,
         cases=CASES,
@@ -136,5 +121,6 @@ _OP = register(
         typed=("hidden_states",),
         compilable=False,
         limits=f"{MOST_EXPERTS} experts",
+        cards=["H100"],
     )
 )

@@ -79,6 +79,6 @@ _OP = register(
         },
         cost=memory_bound,
         differentiable_outputs=0,
-        cards=["H200"],
+        cards=["H100", "H200"],
     )
 )

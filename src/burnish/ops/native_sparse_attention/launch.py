@@ -86,7 +86,7 @@ def _forward(order: str, saves: bool, q: Tensor, *rest: Any) -> list[Tensor]:
             pieces.forward(out, lse, q, branch, scale)
         else:
             listed = branch.k, branch.v, branch.lists, branch.block_size
-            attend(order, out, lse, q, *listed, True, scale, true_mean=True)
+            attend(order == "shared", out, lse, q, *listed, True, scale, true_mean=True)
     if not saves and all(gate is None for _, gate in branches):
         return [outs[0]]
     out, count, dim = q.new_empty(q.shape), lses[0].numel(), q.shape[3]

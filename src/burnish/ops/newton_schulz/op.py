@@ -105,5 +105,6 @@ OP = register(
         ],
         dtypes=[torch.bfloat16],
         limits="sides ≤ 2^23",
+        cards=["H100", "H200"],
     )
 )

@@ -1,6 +1,7 @@
 """Hands the stored tensors to the kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,11 @@ from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.ops.cuda_source import CudaSource
-from burnish.ops.four_bit.products import HEADERS, Format, Skinny, aligned
+from burnish.ops.four_bit.products import Format, aligned
+from burnish.ops.nf4 import skinny
 from burnish.ops.nf4.reference import resolved
 
-_COMMON = ("four_bit/eights.cuh", "nf4/layout.cuh")
-_PRODUCT = CudaSource.read("burnish.ops", *_COMMON, *HEADERS, "four_bit/skinny.cuh", "nf4/product.cu")
-_DEQUANTIZE = CudaSource.read("burnish.ops", *_COMMON, "nf4/dequantize.cu")
+_DEQUANTIZE = CudaSource.read("burnish.ops", "four_bit/eights.cuh", "nf4/layout.cuh", "nf4/dequantize.cu")
 
 WORDS = 4  # that a thread loads before it uses the first
 
@@ -38,17 +38,4 @@ def _dequantize(x: Tensor, weight: Tensor, absmax: Tensor, outputs: int, blocksi
     return dequantize(WORDS, absmax, weight, (outputs, x.shape[-1]), blocksize, *rest[:-1], x.dtype)
 
 
-def _skinny(x: Tensor, weight: Tensor, absmax: Tensor, outputs: int, blocksize: int, *rest: Any) -> Skinny:
-    return Skinny(
-        _PRODUCT,
-        "nf4_product",
-        outputs=outputs,
-        group_size=blocksize,
-        table_bytes=256 * (128 + 4),
-        has_zeros=False,
-        arguments=list(map(aligned, (weight, absmax, *rest[:-1]))),
-        constants={"BLOCK": blocksize, "NESTED": absmax.dtype is torch.uint8},
-    )
-
-
-FORMAT = Format(_dequantize, _skinny)
+FORMAT = Format(_dequantize, {f"skinny-{each}": partial(skinny.multiply, each) for each in (64, 128)})

@@ -138,6 +138,7 @@ _DEQUANTIZE = register(
         peers=[peers.DEQUANTIZE],
         dtypes=[torch.float32],
         differentiable_outputs=0,
+        cards=["H100", "H200"],
     )
 )
 
@@ -155,5 +156,6 @@ _LINEAR = register(
         typed=["x"],
         no_gradient=["absmax", "nested_absmax", "nested_quant_map", "nested_offset"],
         autocast=["x", "bias"],
+        cards=["H100"],
     )
 )

@@ -4,7 +4,6 @@
 inline int by_column(int row) { return row >> 3 & 7; }
 
 struct Nf4 {
-    static constexpr bool HAS_ZEROS = false, SCALES_ALONG_K = true;
     static constexpr int PAIRS_BYTES = 256 * 128, TABLE_BYTES = PAIRS_BYTES + 256 * 4;  // the nested map comes last
     using Codes = Tile<COLUMNS, STEP / 2, by_column>;
     using Stored = BlockScales::Stored;
@@ -37,7 +36,7 @@ struct Nf4 {
         EACH(c, 8) words[c] = *(const uint32*)(ring + Codes::moved(at, c, k / 2));
     }
 
-    static uint32 pair(const uint32 (&words)[8], int column, int j, uint32, const uint8* table) {
+    static uint32 pair(const uint32 (&words)[8], int column, int j, const uint8* table) {
         return *(const uint32*)(table + four_bit::dot_of_bytes(words[column], 128u << 8 * j, threadIdx.x % 32 * 4));
     }
 

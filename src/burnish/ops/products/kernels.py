@@ -40,7 +40,7 @@ _GATED_BACKWARD = Epilogue((*_SILU, _SLOPE, "d_gate = side * slope", "d_up = sid
 
 
 def choose(choices: Sequence[Kernel], x: Tensor, weight: Tensor, *rest: object) -> Kernel:
-    usual, pingpong, *_ = choices
+    usual, *_, pingpong = choices
     outputs, depth = weight.shape
     hides_epilogue = depth <= _SHORT_DEPTH and x.numel() * outputs >= _MANY_OUTPUTS * depth
     return pingpong if hides_epilogue and not pingpong.declines(x, weight, *rest) else usual

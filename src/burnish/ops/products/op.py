@@ -82,6 +82,7 @@ def _declare(
             cases=calls,
             cost=cost,
             autocast=tensors,
+            cards=["H100", "H200"],
         )
     )
 

@@ -125,6 +125,7 @@ _NORM = register(
         differentiable_outputs=3,
         no_gradient=["totals"],
         limits=_LIMITS,
+        cards=["H100", "H200"],
     )
 )
 _SUMS = register(
@@ -137,5 +138,6 @@ _SUMS = register(
         cases=SUMS_CASES,
         cost=memory_bound,
         limits=_LIMITS,
+        cards=["H100", "H200"],
     )
 )

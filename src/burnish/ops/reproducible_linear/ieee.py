@@ -73,7 +73,6 @@ class Tiling:
 TILINGS = (
     Tiling(1, 2, 1, 4, 6),
     Tiling(4, 4, 1, 4, 4),
-    Tiling(4, 4, 1, 8, 4),
     Tiling(8, 4, 1, 4, 4),
     Tiling(8, 8, 2, 4, 4),
     Tiling(16, 8, 2, 4, 3),

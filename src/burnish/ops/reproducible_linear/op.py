@@ -103,5 +103,6 @@ _OP = register(
         peers=[Peer("torch", lambda: _cublas, "cuBLAS")],
         autocast=("x", "weight", "bias"),
         compilable=False,
+        cards=["H100"],
     )
 )

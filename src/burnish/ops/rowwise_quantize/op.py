@@ -78,5 +78,6 @@ _OP = register(
         differentiable_outputs=2,  # so that a gradient through it is an error, and is not lost in silence
         canonical=lambda args, outputs: [outputs[0].view(torch.uint8), outputs[1]],
         limits="rows of under 2^30; FP8 from sm_89",
+        cards=["H100", "H200"],
     )
 )

@@ -165,8 +165,8 @@ _OP = register(
         reference.signature,
         check=_check,
         outputs=passes.outputs,
-        kernels=[*walk.KERNELS, *scan.KERNELS],
-        choose=lambda *args: scan.KERNELS[0] if scan.suits(*args) else walk.choose(*args),
+        kernels=[*walk.KERNELS, scan.KERNEL],
+        choose=lambda *args: scan.KERNEL if scan.suits(*args) else walk.choose(*args),
         cases=CASES,
         cost=_cost,
         peers=PEERS,
@@ -175,5 +175,6 @@ _OP = register(
         ragged="lengths",
         deterministic=False,
         limits=walk.LIMITS,
+        cards=["H100"],
     )
 )

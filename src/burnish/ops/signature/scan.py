@@ -1,6 +1,5 @@
 """The design that is parallel along the path: its tiles, runs and warps. The kernels are in `scan.cu`."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from burnish.ops.cuda_source import Constant, CudaSource
 from burnish.ops.signature.passes import LANES, Grid, kernel, window_count
 
 _ROW_BYTES = 64  # of a point. A thread holds a run of at least two steps
+_RUN_BYTES = 160  # of the increments that a thread holds in registers
 _TILE_BYTES = 256
 _LIGHT_BYTES = 224  # of a run and a tile, up to which a thread does with 128 registers
 _MOST_DEPTH = 9  # a run is walked once for each level, so the code grows with depth^3
@@ -34,12 +34,12 @@ def _steps(path: Tensor, windows: Tensor | None) -> int:
     return (path.shape[1] - 1) // window_count(windows)
 
 
-def _grid(run_bytes: int, is_backward: bool, path: Tensor, depth: int, _: None, windows: Tensor | None) -> Grid:
+def _grid(is_backward: bool, path: Tensor, depth: int, _: None, windows: Tensor | None) -> Grid:
     """Runs and warps are powers of two, so that few lengths compile apart. No result depends on the batch."""
     channels, size, rows, steps = path.shape[2], path.itemsize, _rows(path), _steps(path, windows)
     step_bytes = (channels + rows % channels + depth - 2) * size
     run, warps = 2, 1
-    while run * LANES < steps and 2 * run * step_bytes <= run_bytes:
+    while run * LANES < steps and 2 * run * step_bytes <= _RUN_BYTES:
         run *= 2
     while run * LANES * warps < steps and warps < _MOST_WARPS:
         warps *= 2
@@ -69,5 +69,4 @@ def suits(path: Tensor, depth: int, words: Tensor | None, windows: Tensor | None
     return path.shape[0] * window_count(windows) * _tiles(path, depth) <= _MOST_BLOCKS
 
 
-KERNELS = [kernel(f"scan-{each}", partial(_grid, each), _declines) for each in (160, 320)]
-"""By the bytes of increments that a thread holds. The first is shipped."""
+KERNEL = kernel(f"scan-{_RUN_BYTES}", _grid, _declines)

@@ -86,6 +86,7 @@ MATRIX = register(
         cases=MATRIX_CASES,
         cost=_matrix_cost,
         peers=MATRIX_PEERS,
+        cards=["H100", "H200"],
     )
 )
 
@@ -99,5 +100,6 @@ POINTS = register(
         cases=POINT_CASES,
         cost=_points_cost,
         peers=POINT_PEERS,
+        cards=["H100"],
     )
 )

@@ -334,16 +334,7 @@ class _Tiling:
         return Kernel(name, self.forward, _backward, _saved)
 
 
-KERNELS = _WIDE, _NARROW, *_ = [
-    each.kernel
-    for each in (
-        _Tiling(128, 128, 8, 2, 2, drifts=False),
-        _Tiling(128, 64, 4, 3, 3),
-        _Tiling(128, 64, 4, 3, 4),
-        _Tiling(128, 128, 4, 3, 2),
-        _Tiling(128, 128, 8, 2, 2),
-    )
-]
+KERNELS = _WIDE, _NARROW = _Tiling(128, 128, 8, 2, 2, drifts=False).kernel, _Tiling(128, 64, 4, 3, 3).kernel
 
 
 def choose(x: Tensor, *_: Any) -> Kernel:

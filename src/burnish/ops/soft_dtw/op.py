@@ -92,5 +92,6 @@ _OP = register(
         dtypes=_DTYPES,
         compilable=False,
         ragged="x_lengths",
+        cards=["H100"],
     )
 )

@@ -13,7 +13,6 @@ from burnish.ops.attention.reference import scale_of
 from burnish.ops.attention.softmax import merge
 from burnish.ops.attention.tiles import strided
 from burnish.ops.declaration import Kernel
-from burnish.ops.sparse_attention import global_tables
 from burnish.ops.sparse_attention.gather import attend_list
 from burnish.ops.sparse_attention.tails import without_tails
 from burnish.ops.sparse_attention.teams import STEP, Teams, plan
@@ -67,19 +66,17 @@ def _attend_unions(
 
 
 def attend(
-    kernel: str, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, page_size: int,
+    shares: bool, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, page_size: int,
     causal: bool, scale: float | None, k_scale: Tensor | None = None, v_scale: Tensor | None = None,
     true_mean: bool = False,
 ) -> None:  # fmt: skip
     """Fills `out` and `lse`, which are contiguous. `true_mean` is explained by `absorb`."""
     (batch, queries, heads, depth), (keys, kv_heads, width), length = q.shape, v.shape[1:], indices.shape[3]
-    team, teams = 1 if kernel == "one-query" else team_size(q, k), None
+    team, teams = team_size(q, k) if shares else 1, None
     rate = tiles.rate_of(scale_of(q, scale))
-    if team > 1 and kernel == "global-tables":
-        teams = global_tables.plan(indices, cdiv(keys, page_size), team)
-    elif team > 1:
+    if team > 1:
         is_plain = page_size == 1 and k.dtype == q.dtype and k_scale is None and v_scale is None and not true_mean
-        masked = is_plain and max(depth, width) <= WIDEST_HEAD and kernel != "shared-general"
+        masked = is_plain and max(depth, width) <= WIDEST_HEAD
         teams = plan(indices, cdiv(keys, page_size), team, masked, causal and page_size == 1)
     places, group = teams.order.shape[2] if teams else queries, heads // kv_heads
     cache = [each.view(torch.uint8) if each.itemsize == 1 and not tiles.has_fp8() else each for each in (k, v)]
@@ -107,9 +104,9 @@ def outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
     return [q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=wide)]
 
 
-def _forward(kernel: str, saves: bool, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *rest: Any) -> list[Tensor]:
+def _forward(shares: bool, saves: bool, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *rest: Any) -> list[Tensor]:
     (out, lse), (*options, drop_tail) = outputs(q, k, v), rest
-    attend(kernel, out, lse, q, k, v, without_tails(indices, drop_tail), *options)
+    attend(shares, out, lse, q, k, v, without_tails(indices, drop_tail), *options)
     return [out, lse]
 
 
@@ -119,7 +116,7 @@ def _declines(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
     return None
 
 
-KERNELS = {
-    name: Kernel(name, partial(_forward, name), declines=_declines)
-    for name in ("shared", "shared-general", "global-tables", "one-query")
-}
+SHARED, ONE_QUERY = (
+    Kernel(name, partial(_forward, shares), declines=_declines)
+    for name, shares in (("shared", True), ("one-query", False))
+)

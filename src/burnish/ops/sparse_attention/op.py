@@ -94,8 +94,8 @@ _OP = register(
         reference.sparse_attention,
         check=_check,
         outputs=launch.outputs,
-        kernels=list(launch.KERNELS.values()),
-        choose=lambda q, k, *_: launch.KERNELS["shared" if launch.may_share(q, k) else "one-query"],
+        kernels=[launch.SHARED, launch.ONE_QUERY],
+        choose=lambda q, k, *_: launch.SHARED if launch.may_share(q, k) else launch.ONE_QUERY,
         cases=CASES,
         cost=_cost,
         dtypes=HALVES,
@@ -103,6 +103,6 @@ _OP = register(
         compilable=False,
         ragged="indices",
         limits=f"dim ≤ {launch.MOST_DEPTH}, width ≤ {launch.MOST_WIDTH}",
-        cards=["H200"],
+        cards=["H100"],
     )
 )

@@ -104,6 +104,7 @@ _AGGREGATE = register(
         choose=lambda *_: launch.AGGREGATE,
         cases=cases.AGGREGATE,
         cost=_aggregate_cost,
+        cards=["H100"],
     )
 )
 
@@ -118,5 +119,6 @@ _FIRE = register(
         cost=memory_bound,
         differentiable_outputs=2,
         limits=f"preserved groups of {launch.MOST_REPEATS} steps",
+        cards=["H100"],
     )
 )

@@ -123,5 +123,6 @@ _OP = register(
         dtypes=[*FLOATS, torch.float64],
         no_gradient=["values", "back_values"],
         limits=LIMITS,
+        cards=["H100", "H200"],
     )
 )

@@ -63,5 +63,6 @@ _OP = register(
         typed=("a", "b"),
         compilable=False,
         canonical=lambda args, outputs: [outputs[0].view(torch.int32)],  # so that every bit is judged
+        cards=["H100", "H200"],
     )
 )

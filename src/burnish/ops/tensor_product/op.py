@@ -123,5 +123,6 @@ _OP = register(
         compilable=False,
         gradients=derivatives.gradients,
         limits=launch.LIMITS,
+        cards=["H100", "H200"],
     )
 )

@@ -57,5 +57,6 @@ _OP = register(
         cost=memory_bound,
         autocast=("x",),
         limits=LIMITS,
+        cards=["H200"],
     )
 )

@@ -17,18 +17,14 @@ constexpr int PITCH = COLUMNS + 8;  // of rows of words in shared memory, so tha
 inline int by_token(int row) { return (row & 1) << 2; }
 using Inputs = Tile<TOKENS, STEP * 2, by_token>;
 
-// The scales of one step, and the zero points if the format has them.
-template <bool HAS_ZEROS> struct Scaling {
-    float scales[SPANS][PITCH];
-    uint32 zeros[HAS_ZEROS ? SPANS : 1][PITCH];
-};
+using Scaling = float[SPANS][PITCH];  // of one step
 
 // A warp's 64 columns over one span, which starts at `k` of its slice. `codes_at` and `inputs_at` are where a lane's
 // share of the slice starts in `ring`.
 template <class Weights>
 inline void multiply_span(
     float (&sums)[OCTETS][4][4], const uint8* ring, int codes_at, int inputs_at, int k,
-    const Eight<float> scales, const Eight<uint32> zeros, const uint8* table
+    const Eight<float> scales, const uint8* table
 ) {
     uint32 words[SPAN / 32][8], x[SPAN / 32][OCTETS][4];
     EACH(part, SPAN / 32) {
@@ -39,7 +35,7 @@ inline void multiply_span(
         float unscaled[OCTETS][4] = {};
         EACH(part, SPAN / 32) EACH(half, 2) {
             uint32 a[4];
-            EACH(i, 4) a[i] = Weights::pair(words[part], 2 * tile + i % 2, 2 * half + i / 2, zeros.each[2 * tile + i % 2], table);
+            EACH(i, 4) a[i] = Weights::pair(words[part], 2 * tile + i % 2, 2 * half + i / 2, table);
             EACH(o, OCTETS) four_bit::mma<BRAIN>(unscaled[o], a, x[part][o][2 * half], x[part][o][2 * half + 1]);
         }
         EACH(o, OCTETS) EACH(i, 4) sums[o][tile][i] += unscaled[o][i] * scales.each[2 * tile + i / 2];
@@ -48,7 +44,7 @@ inline void multiply_span(
 
 inline void add_to(float4& sum, float4 x) { sum.x += x.x, sum.y += x.y, sum.z += x.z, sum.w += x.w; }
 
-// `Weights` is a format. With more than one split, `workspace` has a tile of floats and a word for each block.
+// `Weights` decodes the format. With more than one split, `workspace` has a tile of floats and a word for each block.
 template <class Weights>
 inline void skinny_product(const Weights weights, const Real* x, const Real* bias, Real* out, float4* workspace, int64 M, int splits) {
     const uint32 batches = (M + TOKENS - 1) / TOKENS, tiles = gridDim.x / splits, tile = blockIdx.x % tiles, split = blockIdx.x / tiles;
@@ -61,7 +57,7 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
 
     uint8* const table = dynamic_shared<uint8>();
     uint8* const ring = table + Weights::TABLE_BYTES;
-    auto* const scalings = (Scaling<Weights::HAS_ZEROS>*)(ring + STAGES * STAGE_BYTES);
+    auto* const scalings = (Scaling*)(ring + STAGES * STAGE_BYTES);
 
     const uint32 ring_address = four_bit::shared_address(ring);
     const auto copy = [&](int step, int stage) {
@@ -74,11 +70,11 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
     };
 
     // Scales pass through registers, a step ahead, so that each is decoded once. A thread owns neighbours in memory.
-    constexpr int OWNED = SPANS * COLUMNS / THREADS, RUN = Weights::SCALES_ALONG_K ? SPANS : COLUMNS;
+    constexpr int OWNED = SPANS * COLUMNS / THREADS;
     typename Weights::Stored stored[OWNED];
     const auto each_owned = [&](auto visit) {
-        const int across = threadIdx.x * OWNED / RUN, along = threadIdx.x * OWNED % RUN;
-        EACH(i, OWNED) Weights::SCALES_ALONG_K ? visit(stored[i], along + i, across) : visit(stored[i], across, along + i);
+        const int within = threadIdx.x * OWNED / SPANS, span = threadIdx.x * OWNED % SPANS;
+        EACH(i, OWNED) visit(stored[i], span + i, within);
     };
     const auto fetch = [&](int step) {
         each_owned([&](auto& one, int span, int within) {
@@ -98,10 +94,7 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
     _Pragma("unroll 1")
     for (int step = first, stage = 0, spare = STAGES - 1; step < end; ++step, spare = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
         auto& scaling = scalings[step & 1];
-        each_owned([&](auto& one, int span, int within) {
-            scaling.scales[span][within] = weights.scale(one, table);
-            if constexpr (Weights::HAS_ZEROS) scaling.zeros[span][within] = weights.zero(one, within);
-        });
+        each_owned([&](auto& one, int span, int within) { scaling[span][within] = weights.scale(one, table); });
         fetch(min(step + 1, end - 1));  // ahead of the copies, or it would wait behind them
         four_bit::await_copies<STAGES - 2>();
         __syncthreads();  // this step has arrived, and no warp still reads the last one
@@ -110,8 +103,7 @@ inline void skinny_product(const Weights weights, const Real* x, const Real* bia
             const int span = slice * (SLICE / SPAN) + i, offset = stage * STAGE_BYTES;
             if (span * SPAN < extent<K, STEP>(step * STEP))
                 multiply_span<Weights>(
-                    sums, ring, offset + codes_at, offset + inputs_at, i * SPAN, *(const Eight<float>*)&scaling.scales[span][column],
-                    *(const Eight<uint32>*)&scaling.zeros[Weights::HAS_ZEROS ? span : 0][column], table);
+                    sums, ring, offset + codes_at, offset + inputs_at, i * SPAN, *(const Eight<float>*)&scaling[span][column], table);
         }
     }
 
