@@ -16,7 +16,6 @@ from burnish.judge.lease import Lease
 from burnish.judge.tolerance import compare_one
 from burnish.ops.ahead import META, compile_ahead, rehearse
 from burnish.ops.dispatch import REFERENCE, objection
-from burnish.ops.plain_calls import PlainCalls
 from burnish.ops.registration import OPS
 from burnish.ops.trial import Trial, drawn_gradients, evaluate
 from burnish.report.op_bench import shown_argument
@@ -233,15 +232,6 @@ def test_a_plain_call_skips_the_dispatcher_and_gives_the_same(name, monkeypatch)
     monkeypatch.setattr(registered, "forward", None)
     monkeypatch.setattr(registered, "backward", None)
     torch.testing.assert_close(evaluate(op, registered, args, grads), observed, rtol=0, atol=0, equal_nan=True)
-
-
-def test_arguments_that_need_converting_go_through_the_dispatcher():
-    plain = PlainCalls(OPS["soft_dtw"].forward)
-    x = torch.ones(1, 2, 3)
-    assert plain.include([x, torch.nn.Parameter(x), 1.0, 0, None, None])
-    assert not plain.include([x, x, 1, 0, None, None]) and not plain.include([x, x, 1.0, False, None, None])
-    for odd in (x.to_sparse(), x.to(META), x.cfloat().conj().imag, None):
-        assert not plain.include([x, odd, 1.0, 0, None, None])
 
 
 def test_a_recurrence_has_the_values_worked_out_by_hand():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +12,23 @@ import torch
 _LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
 _STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 8  # the numbers of those attributes of a function
 _MOST_SHARED_BYTES_A_BLOCK = 97  # and of a device
+_MOST_PARAMETERS = 4096  # of eight bytes, which is more than any card takes
 
 
 class _IpcHandle(ctypes.Structure):
     _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+class _Parameters(threading.local):
+    """Of a thread's next launch. The driver copies as many as the kernel takes before it returns."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_uint64 * _MOST_PARAMETERS)()
+        first = ctypes.addressof(self.values)
+        self.pointers = (ctypes.c_void_p * _MOST_PARAMETERS)(*range(first, first + ctypes.sizeof(self.values), 8))
+
+
+_parameters = _Parameters()
 
 
 @functools.cache
@@ -80,8 +94,6 @@ def load(cubin: bytes, name: str, device: int) -> int:
 
 
 def launch(function: int, blocks: int, threads: int, shared_bytes: int, stream: int, words: Sequence[int]) -> None:
-    values = (ctypes.c_uint64 * len(words))(*words)
-    first = ctypes.addressof(values)
-    pointers = (ctypes.c_void_p * len(words))(*range(first, first + ctypes.sizeof(values), 8))
+    _parameters.values[: len(words)] = words
     handle, queue = ctypes.c_void_p(function), ctypes.c_void_p(stream)
-    _call("cuLaunchKernel", handle, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, pointers, None)
+    _call("cuLaunchKernel", handle, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, _parameters.pointers, None)

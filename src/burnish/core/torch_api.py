@@ -81,6 +81,10 @@ def is_unobserved() -> bool:
     )
 
 
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values, as that of a sparse, batched or lazily negated tensor does not."""
     has_memory = torch._C._has_storage(tensor) and (tensor.is_cuda or tensor.is_cpu)

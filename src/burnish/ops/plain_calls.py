@@ -1,6 +1,6 @@
 """Tells when a call may skip PyTorch's dispatcher, which takes longer than a decoding kernel does."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import GenericAlias
 from typing import Any
 
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from burnish.core.torch_api import is_ordinary, is_unobserved, schema_arguments
 
+_TENSORS: set[object] = {Tensor, torch.nn.Parameter}
 _TYPES: dict[str, set[object]] = {
-    "Tensor": {Tensor, torch.nn.Parameter},
+    "Tensor": _TENSORS,
     "int": {int},
     "float": {float},
     "bool": {bool},
@@ -27,23 +28,32 @@ class PlainCalls:
     def __init__(self, overload: Any) -> None:
         self._types = [_types_of(argument.real_type) for argument in schema_arguments(overload)]
 
-    def include(self, args: Sequence[Any]) -> bool:
-        return is_unobserved() and all(map(_is_plain, args, self._types))
+    def signature(self, args: Sequence[Any]) -> Hashable | None:
+        """All that an op's checks and its choice of a kernel may depend on, or None if the call is not plain."""
+        if not is_unobserved():
+            return None
+        found: list[Hashable] = []
+        for item, types in zip(args, self._types, strict=False):
+            if (kind := type(item)) not in types:
+                return None
+            if kind in _TENSORS:
+                if not is_ordinary(item):
+                    return None
+                found += item.device, item.dtype, item.shape, item.stride()
+            elif kind is list:
+                if not all(GenericAlias(list, type(each)) in types for each in item):
+                    return None
+                found.append(tuple(item))
+            else:
+                found.append(item)
+        return tuple(found)
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
-    return all(_is_plain(each, _TYPES["Tensor"]) for each in tensors)
+    return all(type(each) in _TENSORS and is_ordinary(each) for each in tensors)
 
 
 def _types_of(kind: Any) -> set[object]:
     if isinstance(kind, torch.OptionalType):
         return {type(None), *_types_of(kind.getElementType())}
     return _TYPES.get(str(kind), set())
-
-
-def _is_plain(item: Any, types: set[object]) -> bool:
-    if type(item) not in types:
-        return False
-    if isinstance(item, Tensor):
-        return is_ordinary(item)
-    return not isinstance(item, list) or all(GenericAlias(list, type(each)) in types for each in item)

@@ -5,8 +5,8 @@ call. No compiler looks inside them.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
-from burnish.core.torch_api import vjp_inside_op
-from burnish.ops.declaration import Op, as_tuple, is_float, replaced
+from burnish.core.torch_api import is_any_autocast_enabled, vjp_inside_op
+from burnish.ops.declaration import Kernel, Op, as_tuple, is_float, replaced
 from burnish.ops.dispatch import AUTO, select
 from burnish.ops.plain_calls import PlainCalls, are_plain
 
 _library = torch.library.Library("burnish", "FRAGMENT")
+
+_MOST_CHOICES = 512  # that an op remembers. A growing cache of keys brings a new shape at every step
+_AS_IT_IS = nullcontext()
 
 OPS: dict[str, "Registered"] = {}
 
@@ -39,17 +42,34 @@ class Registered:
         torch.library.register_autograd(self.backward, self._refuse, lib=_library)
         torch.library.register_vmap(self.forward, self._map, lib=_library)
         self._plain, self._function = PlainCalls(self.forward), self._autograd_function()
+        self._choices: dict[tuple[Hashable, str], Kernel | None] = {}
         self._narrowed = [name in op.autocast for name in op.signature.parameters]
 
     def __call__(self, *args: Any, kernel: str = AUTO) -> list[Tensor]:
-        if any(self._narrowed):
+        is_compiling = torch.compiler.is_compiling()
+        if self.op.autocast and (is_compiling or is_any_autocast_enabled()):
             args = tuple(_autocast(each) if cast else each for each, cast in zip(args, self._narrowed, strict=True))
         saves = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
-        if torch.compiler.is_compiling() or not self._plain.include(args):
+        if is_compiling or (signature := self._plain.signature(args)) is None:
             results = self.forward(*args, kernel, saves)
+        elif saves:
+            results = self._function.apply(*args, kernel, True)
         else:
-            results = self._function.apply(*args, kernel, True) if saves else _forward(self.op, *args, kernel, False)
+            with _running_on(args[0].device):
+                results = _run(self.op, self._chosen(signature, kernel, args), False, args)
         return list(results[: self.op.output_count])
+
+    def _chosen(self, signature: Hashable, asked: str, args: Sequence[Any]) -> Kernel | None:
+        """Checking and choosing take longer than a launch, and a model makes the same calls again and again."""
+        try:
+            return self._choices[signature, asked]
+        except KeyError:
+            pass
+        _check(self.op, args)
+        if len(self._choices) >= _MOST_CHOICES:
+            self._choices.clear()
+        kernel = self._choices[signature, asked] = select(self.op, asked, args, warn=True)
+        return kernel
 
     def _autograd_function(self) -> Any:
         """What the registered op does, without the dispatcher."""
@@ -97,7 +117,7 @@ class Registered:
             for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
         ]
         spares = not self.op.named(ctx.needs_input_grad[: len(args)]).get(self.op.costly_gradient, True)
-        is_plain = not torch.is_grad_enabled() and self._plain.include(args) and are_plain([*given, *kept])
+        is_plain = not torch.is_grad_enabled() and self._plain.signature(args) and are_plain([*given, *kept])
         found = (partial(_backward, self.op) if is_plain else self.backward)(given, kept, *args, ctx.kernel, spares)
         return *replaced([None] * len(args), self.op.learning(args, spares), found), None, None
 
@@ -121,9 +141,13 @@ def _forward(op: Op, *given: Any) -> list[Tensor]:
     *args, asked, saves = given
     _check(op, args)
     with _running_on(args[0].device):
-        if kernel := select(op, asked, args, warn=True):
-            return list(kernel.forward(saves, *args))
-        return [_fresh(each) for each in as_tuple(op.reference(*args))]
+        return _run(op, select(op, asked, args, warn=True), saves, args)
+
+
+def _run(op: Op, kernel: Kernel | None, saves: bool, args: Sequence[Any]) -> list[Tensor]:
+    if kernel:
+        return list(kernel.forward(saves, *args))
+    return [_fresh(each) for each in as_tuple(op.reference(*args))]
 
 
 def _fake_forward(op: Op, *given: Any) -> list[Tensor]:
@@ -177,15 +201,16 @@ def _autocast(item: Any) -> Any:
     return item
 
 
-@contextmanager
-def _running_on(device: torch.device) -> Iterator[None]:
+def _running_on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever the tensors are. Autocast must not reach inside a reference."""
     kind = device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
-        with torch.autocast(kind, enabled=False), _running_on(device):
-            yield
-    elif kind == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            yield
-    else:
+        return _without_autocast(device)
+    is_elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else _AS_IT_IS
+
+
+@contextmanager
+def _without_autocast(device: torch.device) -> Iterator[None]:
+    with torch.autocast(device.type, enabled=False), _running_on(device):
         yield
