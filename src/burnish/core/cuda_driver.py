@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -93,7 +92,7 @@ def load(cubin: bytes, name: str, device: int) -> int:
     return function.value or 0
 
 
-def launch(function: int, blocks: int, threads: int, shared_bytes: int, stream: int, words: Sequence[int]) -> None:
+def launch(function: int, blocks: int, threads: int, shared_bytes: int, stream: int, words: list[Any]) -> None:
     _parameters.values[: len(words)] = words
     handle, queue = ctypes.c_void_p(function), ctypes.c_void_p(stream)
     _call("cuLaunchKernel", handle, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, _parameters.pointers, None)

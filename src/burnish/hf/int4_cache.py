@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from burnish.core.errors import BurnishError
 from burnish.hf.attention import IMPLEMENTATIONS, has_kernel
 from burnish.hf.rotated import Rotated
-from burnish.ops.int4_attention.packed import WIDEST_HEAD
+from burnish.ops.int4_attention.encode import WIDEST_HEAD
 
 _MOST_PACKED_QUERIES = 16  # more would unpack the cache so often that unpacking it once into memory is cheaper
 

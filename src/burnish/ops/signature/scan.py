@@ -34,7 +34,7 @@ def _steps(path: Tensor, windows: Tensor | None) -> int:
     return (path.shape[1] - 1) // window_count(windows)
 
 
-def _grid(is_backward: bool, path: Tensor, depth: int, _: None, windows: Tensor | None) -> Grid:
+def _grid(is_backward: bool, path: Tensor, depth: int, _: Tensor | None, windows: Tensor | None) -> Grid:
     """Runs and warps are powers of two, so that few lengths compile apart. No result depends on the batch."""
     channels, size, rows, steps = path.shape[2], path.itemsize, _rows(path), _steps(path, windows)
     step_bytes = (channels + rows % channels + depth - 2) * size
