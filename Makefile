@@ -29,6 +29,7 @@ test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade torch --editable ".[hf]" pytest pytest-xdist
 	$(ONE_THREAD) .venv-newest/bin/pytest --numprocesses 2 --dist loadfile $(INTERNALS)
+	$(ONE_THREAD) .venv-newest/bin/pytest --numprocesses 2 tests/ops/test_library.py -k "fits_every_card and sm_90"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 FP16, BF16 = torch.float16, torch.bfloat16
 
 COOPERATIVE = Tiling("persistent", 64, 64, 64, 4, 3, tma=True)
+needs_thirds = pytest.mark.skipif(not triton_api.can_widen_buffers(), reason="tiles in thirds need Triton 3.6")
 PINGPONG = replace(COOPERATIVE, pingpong=True)
 
 
@@ -87,7 +88,10 @@ def test_every_variant_puts_each_column_in_its_place(function, transposed):
 
 @pytest.mark.parametrize(
     ("function", "tiling"),
-    [(gated, Tiling("persistent", 128, 96, 64, 4, 5)), (biased, Tiling("persistent", 128, 128, 64, 4, 6))],
+    [
+        pytest.param(gated, Tiling("persistent", 128, 96, 64, 4, 5), marks=needs_thirds),
+        (biased, Tiling("persistent", 128, 128, 64, 4, 6)),
+    ],
     ids=["gated", "biased"],
 )
 def test_pingpong_neither_spills_nor_waits_for_each_wgmma(function, tiling):
@@ -111,6 +115,7 @@ def test_only_hopper_and_half_precision_have_variants():
     assert not variants(describe(single.nodes, False), HOPPER)
 
 
+@needs_thirds
 def test_the_shortlist_gains_variants_and_keeps_the_measured_winners(monkeypatch):
     monkeypatch.setattr(propose, "render", lambda *_: "")
     region_of, names = runpy.run_path(str(BENCHMARKS / "matmul.py"))["region_of"], {}

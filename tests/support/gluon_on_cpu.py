@@ -222,6 +222,7 @@ def run(source, *inputs, seed):
         "launch": machine.launch,
         "allocate_ring": Descriptor.ring,
         "as_matrix": lambda buffer, *shape: Buffer(buffer.memory, shape, buffer.panel),
+        "as_matrices": lambda buffer, *shape: Buffer(buffer.memory, shape, buffer.panel),
         "cut": lambda tile, wide: tile.split(names["STRIP"], 1),
     }
     return names["forward"](*inputs)

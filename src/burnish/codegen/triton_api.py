@@ -77,6 +77,11 @@ def target_arch() -> int:
     return _archs[device]
 
 
+def can_widen_buffers() -> bool:
+    """Whether Gluon lets a view of shared memory reach past the buffer that it is taken of. Triton 3.8 refuses that."""
+    return str(triton.__version__).startswith("3.6.")
+
+
 @contextmanager
 def _same_in_every_process() -> Iterator[None]:
     """Once Inductor has run, it points Triton at another cache and at PyTorch's ptxas, whose version is in every key.

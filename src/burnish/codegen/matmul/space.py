@@ -10,6 +10,7 @@ from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.spec import Matmul
 from burnish.codegen.matmul.tiling import BARRIER_BYTES, SWIZZLE_BYTES, WARPGROUP_ROWS, Tiling
 from burnish.codegen.sizes import cdiv
+from burnish.codegen.triton_api import can_widen_buffers
 from burnish.core.device import Card
 
 BLOCKS = (16, 32, 64, 128, 256)
@@ -38,7 +39,8 @@ def variants(matmul: Matmul, card: Card) -> list[Tiling]:
     if card.arch != 90 or not is_plain or not all(each.suits_tma for each in matmul.lefts + matmul.rights):
         return []
     panel, found = SWIZZLE_BYTES // 2, list[Tiling]()
-    widths = _blocks(matmul.n, (64, 96, 128, 192, 256))
+    # Two thirds of a tile are two of a stage's three boxes, which no view of the whole ring can pick out.
+    widths = _blocks(matmul.n, (64, 96, 128, 192, 256) if can_widen_buffers() else (64, 128, 256))
     for block_m, block_n, pingpong in itertools.product(_blocks(matmul.m, (64, 128)), widths, (False, True)):
         warps = 4 if pingpong else 4 * block_m // WARPGROUP_ROWS
         tiling = Tiling("persistent", block_m, block_n, panel, warps, 0, tma=True, pingpong=pingpong)

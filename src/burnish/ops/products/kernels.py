@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
+from burnish.codegen.triton_api import can_widen_buffers
 from burnish.ops.declaration import Kernel
 from burnish.ops.products.rendered import Epilogue, Family
 
@@ -40,7 +41,7 @@ _GATED_BACKWARD = Epilogue((*_SILU, _SLOPE, "d_gate = side * slope", "d_up = sid
 
 
 def choose(choices: Sequence[Kernel], x: Tensor, weight: Tensor, *rest: object) -> Kernel:
-    usual, *_, pingpong = choices
+    usual, pingpong = choices[0], choices[-1 if can_widen_buffers() else 1]
     outputs, depth = weight.shape
     hides_epilogue = depth <= _SHORT_DEPTH and x.numel() * outputs >= _MANY_OUTPUTS * depth
     return pingpong if hides_epilogue and not pingpong.declines(x, weight, *rest) else usual
