@@ -6,10 +6,9 @@ inline void copy_bytes(uint32 address, const void* from, int bytes) {
     uint8* const to = shared_memory + address;
     if ((uint64(to) | uint64(from)) % bytes) fail("a copy is not aligned");
     memset(to, 0xff, bytes);
-    fibers[threadIdx.x].products.back().push_back([=] { from ? memcpy(to, from, bytes) : memset(to, 0, bytes); });
+    fibers[threadIdx.x].products.back().push_back([=] { memcpy(to, from, bytes); });
 }
 inline void copy_16_bytes(uint32 address, const void* from) { copy_bytes(address, from, 16); }
-inline void copy_16_bytes_or_zeros(uint32 address, const void* from, bool exists) { copy_bytes(address, exists ? from : nullptr, 16); }
 inline void copy_4_bytes(uint32 address, const void* from) { copy_bytes(address, from, 4); }
 inline void commit_copies() { commit_products(); }
 template <int PENDING> void await_copies() { await_products<PENDING>(); }

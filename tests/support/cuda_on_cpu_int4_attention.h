@@ -1,7 +1,5 @@
 // The instructions of `int4_attention/streamed.cuh`.
 namespace streamed {
-using four_bit::add_pairs, four_bit::mask_and_set, four_bit::mma;
-
 inline uint32 transposed(uint32 pair) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     return exchange(pair, [=](uint64* all) { return __byte_perm(all[8 * t + g / 2], all[8 * t + 4 + g / 2], g % 2 ? 0x7632 : 0x5410); });

@@ -31,7 +31,7 @@ def select(op: Op, asked: str, args: Sequence[Any], warn: bool = False) -> Kerne
     if device.type in ("cpu", "meta"):
         return None
     kernel = op.choose(*args)
-    if (reason := _device_objection(device) or objection(op, kernel, args)) is None:
+    if (reason := device_objection(device) or objection(op, kernel, args)) is None:
         return kernel
     if warn and (op.name, reason) not in _warned:
         _warned.add((op.name, reason))
@@ -61,7 +61,7 @@ def _named(op: Op, name: str, args: Sequence[Any]) -> Kernel:
     return kernels[name]
 
 
-def _device_objection(device: torch.device) -> str | None:
+def device_objection(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"the kernels are for NVIDIA GPUs, and {device} is not one"
     card = _card(device)

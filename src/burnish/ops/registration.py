@@ -43,7 +43,7 @@ class Registered:
         torch.library.register_vmap(self.forward, self._map, lib=_library)
         self._plain, self._function = PlainCalls(self.forward), self._autograd_function()
         self._choices: dict[tuple[Hashable, str], Kernel | None] = {}
-        self._narrowed = [name in op.autocast for name in op.signature.parameters]
+        self._narrowed = [name in op.autocast for name in op.names]
 
     def __call__(self, *args: Any, kernel: str = AUTO) -> list[Tensor]:
         is_compiling = torch.compiler.is_compiling()

@@ -47,7 +47,7 @@ class Trial:
         self.op, self.args, self.grads = op, args, drawn_gradients(op, args)
         self._eager = self._canonical(evaluate(op, op.reference, args, self.grads))
         self._exact = self._canonical(evaluate(op, op.reference, list(map(widen, args)), list(map(widen, self.grads))))
-        names = [list(op.signature.parameters)[place] for place in op.learning(args) if op.has_backward]
+        names = [op.names[place] for place in op.learning(args) if op.has_backward]
         self._outputs = [f"output {index}" for index in range(op.output_count)]
         self._gradients = [f"the gradient of {name}" for name in names]
         gradients = zip(names, self._exact[op.output_count :], strict=True)

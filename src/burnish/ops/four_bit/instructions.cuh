@@ -8,9 +8,6 @@ inline uint32 shared_address(const void* pointer) { return kept(uint32(__cvta_ge
 inline void copy_16_bytes(uint32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-inline void copy_16_bytes_or_zeros(uint32 to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
-}
 inline void copy_4_bytes(uint32 to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -36,6 +33,18 @@ template <bool BRAIN> inline void mma(float (&d)[4], const uint32 (&a)[4], uint3
 template <bool BRAIN> inline uint32 multiply_add_pairs(uint32 a, uint32 b, uint32 c) {
     if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+template <bool BRAIN> inline uint32 add_pairs(uint32 a, uint32 b) {
+    if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));  // sm_80 has no such addition
+    else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// a & mask | bits. The compiler would take an instruction for each constant.
+inline uint32 mask_and_set(uint32 a, uint32 mask, uint32 bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
     return a;
 }
 

@@ -10,31 +10,12 @@
 // A product is the same in any order of channels. So lane 4 g + t takes what lies together in memory: quarter t of keys
 // g and g + 8, and eighth g of values 2 t, 2 t + 1, 2 t + 8 and 2 t + 9. Its results are those of rows 2 t and 2 t + 1.
 
-// Instructions: products, and arithmetic on pairs of 16-bit numbers.
+// Instructions: those that the softmax needs beyond `four_bit/instructions.cuh`.
 namespace streamed {
-#define MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-template <bool BRAIN> inline void mma(float (&d)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
-    if (BRAIN) MMA("bf16"); else MMA("f16");
-}
-
 // Of an 8 x 8 matrix, of which lane 4 g + t has columns 2 t and 2 t + 1 of row g.
 inline uint32 transposed(uint32 pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
-}
-
-template <bool BRAIN> inline uint32 add_pairs(uint32 a, uint32 b) {
-    if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));  // sm_80 has no such addition
-    else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-// a & mask | bits. The compiler would take an instruction for each constant.
-inline uint32 mask_and_set(uint32 a, uint32 mask, uint32 bits) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
-    return a;
 }
 
 inline uint32 two_bfloats(float low, float high) {
@@ -47,10 +28,6 @@ inline float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x))
 }
 // End of the instructions.
 
-template <class> constexpr bool is_brain = false;
-template <> constexpr bool is_brain<BFloat> = true;
-constexpr bool BRAIN = is_brain<Real>;
-
 constexpr int ROWS = 8, STEP = 16 * TILES, THREADS = 32 * WARPS;
 constexpr int WORDS = (DIM + 7) / 8, K_WORDS = PADDED / 32, V_WORDS = PADDED / 64;  // of a vector, and a lane's shares
 constexpr float LOWEST = -3e38f;  // as a first top. It is finite, so a hidden score's weight is 0 and not NaN
@@ -60,8 +37,8 @@ constexpr float SLACK = 6;  // by which a score may pass the top. After the firs
 template <bool AS_BRAIN> inline uint32 levels(uint32 word, int j) {
     constexpr int ONE = AS_BRAIN ? 3 : 6;
     const uint32 moved = 4 * j < ONE ? word << (ONE - 4 * j) : word >> (4 * j - ONE);
-    const uint32 lifted = streamed::mask_and_set(moved, 0x000f000f << ONE, AS_BRAIN ? 0x41804180 : 0x4c004c00);
-    return streamed::add_pairs<AS_BRAIN>(lifted, AS_BRAIN ? 0xc1bcc1bc : 0xcde0cde0);
+    const uint32 lifted = four_bit::mask_and_set(moved, 0x000f000f << ONE, AS_BRAIN ? 0x41804180 : 0x4c004c00);
+    return four_bit::add_pairs<AS_BRAIN>(lifted, AS_BRAIN ? 0xc1bcc1bc : 0xcde0cde0);
 }
 
 // The low or the high halves of two words.
@@ -116,7 +93,7 @@ struct Softmax {
         EACH(m, PADDED / 16) {
             uint32 a[4];
             EACH(i, 4) a[i] = levels<true>(halves(values[i / 2 * 2][m / 4], values[i / 2 * 2 + 1][m / 4], m / 2 % 2), m % 2 * 2 + i % 2);
-            EACH(term, TERMS) streamed::mma<true>(sums[m], a, b[term][0], b[term][1]);
+            EACH(term, TERMS) four_bit::mma<true>(sums[m], a, b[term][0], b[term][1]);
         }
     }
 };
@@ -184,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_WARPS / WARPS) at
         EACH(w, K_WORDS) EACH(half, 2) EACH(tile, TILES) {
             uint32 a[4];
             EACH(i, 4) a[i] = levels<BRAIN>(step.k[tile][i % 2][w], 2 * half + i / 2);
-            streamed::mma<BRAIN>(scores[tile], a, q_pairs[w][2 * half], q_pairs[w][2 * half + 1]);
+            four_bit::mma<BRAIN>(scores[tile], a, q_pairs[w][2 * half], q_pairs[w][2 * half + 1]);
         }
         uint32 scales[TILES][2];
         EACH(tile, TILES) EACH(i, 2) scales[tile][i] = __shfl_sync(ALL_LANES, halves(step.k_scale, step.v_scale, 0), 16 * tile + 8 * i + g);

@@ -12,7 +12,7 @@ from burnish.ops.attention.reference import scale_of
 from burnish.ops.attention.softmax import merge
 from burnish.ops.cuda_source import CudaSource
 
-_SOURCE = CudaSource.read("burnish.ops.int4_attention", "streamed.cuh")
+_SOURCE = CudaSource.read("burnish.ops", "four_bit/instructions.cuh", "int4_attention/streamed.cuh")
 
 _ROWS = 8  # the narrow side of a product
 _PROCESSORS = 132  # an H100's. Being fixed, it gives every card the same order of sums

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.codegen import triton_api
-from burnish.codegen.sizes import cdiv
+from burnish.codegen.sizes import cdiv, most_shared_bytes
 from burnish.ops.cuda_source import CudaSource
 from burnish.ops.four_bit.products import HEADERS, aligned, count_rows
 from burnish.ops.int4_linear.reference import ZERO_OFFSETS, inputs_in_group
@@ -16,7 +16,6 @@ _SOURCE = CudaSource.read("burnish.ops", *HEADERS, "int4_linear/subnormal.cuh", 
 _STEP, _MOST_SLICES = 128, 32
 _BLOCK_COLUMNS = 512  # of all of a block's teams together: a stage of theirs has 32 KB of codes
 _PROCESSORS = 132  # an H100's. Being fixed, it gives every card the same order of sums
-_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # other cards give a block 99 KB
 _LONG_SLICE = 16  # steps, from which a wider block saves more in loads of x than its further splits cost
 
 
@@ -58,7 +57,7 @@ def _plan(
 
     scaling_bytes = _STEP // span * (columns * scale_bytes + columns // 2)
     stage_bytes = _STEP * (columns // 2 + 2 * tokens) + 128 * cdiv(scaling_bytes, 128)
-    room = _SHARED_BYTES.get(arch, 99 << 10) // stage_bytes
+    room = most_shared_bytes(arch) // stage_bytes
     while room < 2 * teams:
         teams //= 2
     return {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.codegen import triton_api
-from burnish.codegen.sizes import cdiv
+from burnish.codegen.sizes import cdiv, most_shared_bytes
 from burnish.ops.cuda_source import CudaSource
 from burnish.ops.four_bit.products import HEADERS, aligned, count_rows
 
@@ -30,8 +30,7 @@ def multiply(
 
     stage_bytes = _STEP * (columns // 2 + tokens * 2)
     fixed_bytes = _TABLE_BYTES + 2 * 4 * (columns + 8) * (_STEP // span)  # with the scales of two steps
-    is_roomy = triton_api.target_arch() in (80, 90, 100)  # other cards give a block 99 KB
-    stages = 3 if is_roomy or fixed_bytes + 3 * stage_bytes <= 99 << 10 else 2
+    stages = 3 if fixed_bytes + 3 * stage_bytes <= most_shared_bytes(triton_api.target_arch()) else 2
 
     out = x.new_empty(*x.shape[:-1], outputs)
     workspace = x.new_empty(blocks * (tokens * columns + 2), dtype=torch.float32) if splits > 1 else None

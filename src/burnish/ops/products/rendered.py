@@ -16,7 +16,7 @@ from burnish.codegen.matmul.render import render
 from burnish.codegen.matmul.space import tilings, variants
 from burnish.codegen.matmul.spec import Matmul, Matrix
 from burnish.codegen.matmul.tiling import Tiling
-from burnish.codegen.sizes import LEAST_TILE, padded
+from burnish.codegen.sizes import LEAST_TILE, most_shared_bytes, padded
 from burnish.codegen.triton_api import target_arch
 from burnish.core import source
 from burnish.core.device import Card
@@ -25,8 +25,6 @@ from burnish.core.tensors import ALIGNMENT_BYTES, TensorSpec
 _FEW_ROWS_FAVOUR = (
     0.9  # for the swapped tiled form, which on an H200 was the fastest on 9 of 12 shapes of up to 16 rows
 )
-_SHARED_BYTES = {80: 166912, 90: 232448, 100: 232448}  # of a block, by architecture
-_LEAST_SHARED_BYTES = 101376
 _card_of = functools.cache(Card.of)
 
 
@@ -121,4 +119,4 @@ def _card(device: torch.device) -> Card:
     arch = target_arch()
     if torch.cuda.is_available() and (card := _card_of(torch.device("cuda", torch.cuda.current_device()))).arch == arch:
         return card
-    return Card(f"sm_{arch}", arch, 132, _SHARED_BYTES.get(arch, _LEAST_SHARED_BYTES), 0)
+    return Card(f"sm_{arch}", arch, 132, most_shared_bytes(arch), 0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dtype
+from burnish.ops.dispatch import device_objection
 from burnish.ops.spgemm import launch, reference
 from burnish.ops.spgemm.launch import Csr
 from burnish.ops.spmm.entries import ENTRY_LIMIT, SIDE_LIMIT, Entries, require_matrix
@@ -47,7 +48,7 @@ def _check(a: Tensor, b: Tensor) -> None:
 
 @functools.cache
 def _has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device_objection(device) is None
 
 
 def _by_kernels(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
