@@ -134,7 +134,8 @@ def product_aims() -> Iterator[Aim]:
     means = (
         geometric_mean(each.speedup for each in passes("fused_experts", *models, training=t)) for t in (False, True)
     )
-    yield "`fused_experts`, geomean of 5 layers", "`torch._grouped_mm`", "1.3x", "; training ".join(map(times, means))
+    both = "; training ".join(map(times, means))
+    yield "`fused_experts`, geomean of 5 layers", "`torch._grouped_mm`, eager", "1.3x", both
     ieee = gain("reproducible_linear", "decode")
     yield "`reproducible_linear`, IEEE, 1 to 16 rows", "Widening for cuBLAS", "1.5x", ieee
     muon = span(row["speedup"] for row in where("optimizers", fraction=None))
@@ -164,6 +165,7 @@ def scientific_aims() -> Iterator[Aim]:
     yield "`tensor_product`, MACE's second layer", "Copy bandwidth", "80%", share
     yield "The same", "e3nn", "10x", span(each.speedup for each in plain)
     yield "The same with message passing", "e3nn", "10x", gain("tensor_product", "mace_messages")
+    yield "`tensor_product`, MACE's first layer †", "e3nn", "10x", both_gains("tensor_product", "mace_first_layer")
     wavelets = where("convolution_layers", part="wavelet")
     memory = span(row["peak_bytes"]["burnish"] / row["peak_bytes"]["plain"] for row in wavelets)
     yield "`WTConv2d`, a training step †", "The plain form", "4x", layers(wavelets, "plain", "burnish")

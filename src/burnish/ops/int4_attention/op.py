@@ -37,7 +37,7 @@ def int4_attention(
     mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Causal attention of a few queries over keys and values that `int4_quantize` encode.
+    """Causal attention of a few queries over keys and values that `int4_quantize` packed.
 
     q: [batch, queries, heads, dim], the last of the keys' positions
     k, v: [batch, keys, kv_heads, dim / 2]
