@@ -50,3 +50,16 @@ def test_a_problem_that_ran_out_of_memory_in_company_runs_again_alone(tmp_path):
     )
     (row,) = many.bench([problem], out, "1/1", Settings("cpu", 1, False, "compile"), 120, jobs=2)
     assert "try xx" in row["error"] and len(out.read_text().splitlines()) == 1
+
+
+def test_jobs_that_share_the_cores_compile_on_one_each_and_fork_their_workers(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)
+    (problem := tmp_path / "telling.py").write_text(
+        "import torch\nModel = torch.nn.ReLU\n"
+        "def get_inputs():\n"
+        "    from burnish.search.executor import shared_zygote\n"
+        "    is_fork = type(shared_zygote()).__name__ == 'ForkedZygote' and shared_zygote().alive\n"
+        "    raise ValueError(f'{torch._inductor.config.compile_threads} {is_fork}')\n"
+    )
+    (row,) = many.bench([problem], tmp_path / "rows.jsonl", "1/1", Settings("cpu", 1, False, "compile"), 120, jobs=2)
+    assert "1 True" in row["error"]

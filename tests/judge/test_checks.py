@@ -5,6 +5,7 @@ import torch
 
 from burnish.core.nouns import Candidate
 from burnish.core.tensors import TensorSpec
+from burnish.judge import distances
 from burnish.judge.checks import check_on_drawn_inputs
 from burnish.judge.float64 import Float64, RecordDraws
 from burnish.judge.inputs import DISTRIBUTIONS, draw
@@ -89,6 +90,24 @@ def test_nan_may_stand_for_infinity_only_as_often_as_the_references_dispute_it()
     assert not compare([one], [one.flip(0)], [exact]).fault
     assert compare([ten], [one.flip(0)], [exact]).fault
     assert compare([one.nan_to_num(0, torch.inf)], [one.flip(0)], [exact]).fault
+
+
+@pytest.mark.parametrize("odd", [None, "the result", "eager", "all"])
+def test_chunks_that_are_not_finite_are_measured_like_the_others(odd, monkeypatch, device):
+    exact = torch.randn(40, 20, dtype=torch.float64, device=device)
+    eager, result = exact.float(), (exact * (1 + 1e-7 * torch.randn_like(exact))).float()
+    for each in {"the result": [result], "eager": [eager], "all": [result, eager, exact]}.get(odd, []):
+        each[17, 3] = torch.inf
+    measured = eager.isfinite()
+    monkeypatch.setattr(distances, "CHUNK_ELEMENTS", 100)
+    found = compare([result], [eager], [exact])
+    if odd == "the result":
+        assert "has 1 NaN or infinite values out of place" in found.fault
+    else:
+        assert not found.fault
+        assert found.error == pytest.approx(float((result - exact)[measured].norm() / exact[measured].norm()))
+        result[39, 19] += 1e-3
+        assert "error" in compare([result], [eager], [exact]).fault
 
 
 def test_indices_have_no_relative_tolerance():

@@ -9,9 +9,13 @@ from burnish.batch import catalog, pool, results
 from burnish.batch.cluster import Order
 from burnish.batch.results import Row
 from burnish.batch.single import Settings, optimize_file
+from burnish.codegen import triton_api
+from burnish.core import torch_api
+from burnish.core.device import resolve_device
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 from burnish.judge.workers import WorkerError
+from burnish.search.executor import fork_shared_zygote
 
 
 def bench(
@@ -43,7 +47,8 @@ def bench(
     progress = Progress(shown=True)
     progress(f"{len(problems)} problems, of which {len(problems) - len(waiting)} are in {out} already")
     order = None if ray is None else Order(ray, settings.device, list(problems.values()))
-    run = partial(pool.run, out=out, preload=_preload, reuse_workers=False, news=_news, progress=progress, order=order)
+    preload = partial(_preload, resolve_device(settings.device).type == "cuda")
+    run = partial(pool.run, out=out, preload=preload, reuse_workers=False, news=_news, progress=progress, order=order)
     rows |= run(waiting, jobs=jobs)
     if crowded and all(key in rows or key in crowded for key in problems):
         progress(f"{len(crowded)} ran out of memory beside the others, and now run alone")
@@ -66,12 +71,15 @@ def totals(rows: Sequence[Row]) -> Row:
     }
 
 
-def _preload() -> None:
-    """Unpickling this function imports its module, and with it PyTorch."""
+def _preload(has_gpu: bool) -> None:
+    """What takes seconds in every process. Unpickling this function has imported PyTorch."""
+    torch_api.import_compiler(has_gpu)
+    triton_api.hash_installation()
 
 
 def _optimize(path: Path, case: str, settings: Settings, jobs: int) -> Row:
     pool.share_cores(jobs)
+    fork_shared_zygote()
     try:
         return optimize_file(path, settings, False, case or None).to_dict()
     except BurnishError as error:

@@ -122,6 +122,14 @@ def import_compiler(has_gpu: bool) -> None:
     with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: int(has_gpu), create=True):
         importlib.import_module("torch._dynamo")
         importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module("torch._inductor.codecache").torch_key()  # a hash of PyTorch's own files
+
+
+def compile_on(threads: int) -> None:
+    """Inductor reads its environment only on import, which a fork has behind it."""
+    from torch._inductor import config
+
+    config.compile_threads = threads
 
 
 def has_fixed_address(tensor: torch.Tensor) -> bool:

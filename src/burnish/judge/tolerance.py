@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
+
+from burnish.judge.distances import Errors, Sizes
 
 MULTIPLE = 4
 """How many times eager's error a result may have."""
@@ -13,11 +14,7 @@ MULTIPLE = 4
 FLIPPED_SHARE = 0.02
 """The share of a whole model's output rows that may differ freely, since routing and argmax can flip."""
 
-CHUNK_ELEMENTS = 1 << 24  # bounds the float64 temporaries of a comparison to about 1 GB
-_LEAST_SUPPORT = 16  # a line with fewer nonzeros, as after a ReLU, says nothing about the size of its own errors
-
-
-Known = dict[tuple[int, int, float], "_Errors"]
+Known = dict[tuple[int, int, float], Errors]
 """Eager's errors, kept by a caller who judges several results. It must keep the references alive and unchanged."""
 
 
@@ -97,12 +94,12 @@ def compare_one(
     if not eager.is_floating_point():
         return _compare_discrete(result, eager, exact, strict)
 
-    theirs = known[key] = known.get(key) or _Errors(eager, eager, exact, least_size)
-    ours = theirs if is_eager else _Errors(result, eager, exact, least_size)
+    theirs = known[key] = known.get(key) or Errors(eager, Sizes(eager, exact, least_size))
+    ours = theirs if is_eager else Errors(result, theirs.sizes)
     error, eager_error = ours.norm(), theirs.norm()
-    if ours.misplaced:
-        return Comparison(f"has {ours.misplaced} NaN or infinite values out of place", error, eager_error)
-    spared = 0 if strict else int(FLIPPED_SHARE * len(ours.row_squares))
+    if misplaced := ours.misplaced + (ours.confused if ours.confused > MULTIPLE * ours.disputed else 0):
+        return Comparison(f"has {misplaced} NaN or infinite values out of place", error, eager_error)
+    spared = 0 if strict else int(FLIPPED_SHARE * len(theirs.sizes.rows))
     if theirs.norm(spared) > trusted(eager.dtype):
         return Comparison(None, error, eager_error, conclusive=False)
     measures = [("relative error", ours.norm(spared), max(MULTIPLE * theirs.norm(spared), least(eager.dtype)))]
@@ -127,65 +124,3 @@ def rms(tensor: torch.Tensor) -> float:
 
 def describe(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-
-
-class _Errors:
-    """One tensor's distance from the exact one, gathered by row and by column.
-
-    Only elements that are finite in both references are measured. Where both have the same NaN or infinity, the
-    tensor must have it too. But infinity times a number that may underflow is NaN or infinite by luck, so the tensor
-    may confuse the two about as often as the references do. Where only one of them overflowed, anything goes.
-    """
-
-    def __init__(self, tensor: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor, least_size: float) -> None:
-        width = next((size for size in reversed(eager.shape) if size > 1), 1)
-        width = width if eager.numel() > width else 1  # a vector is a column, so that each element is a row
-        chunks = (
-            each.detach().reshape(-1, width).split(max(1, CHUNK_ELEMENTS // width)) for each in (tensor, eager, exact)
-        )
-        self.tiny = max(torch.finfo(eager.dtype).tiny, least_size)
-        self.least_norm = max(self.tiny, least_size * math.sqrt(eager.numel()))
-        counts, rows, cols = [], [], []
-        for got, near, true in zip(*chunks, strict=True):
-            error, size, count = _differences(got, near, true)
-            counts.append(count)
-            largest = partial(torch.linalg.vector_norm, ord=math.inf)
-            squares = [torch.linalg.vector_norm(each, dim=1).square() for each in (error, size)]
-            support = size != 0
-            rows.append([largest(error, dim=1), largest(size, dim=1), support.sum(1), *squares])
-            cols.append([largest(error, dim=0), largest(size, dim=0), support.sum(0)])
-        wrong, mixed_up, unsure = torch.stack(counts).sum(0).tolist()
-        self.misplaced: int = wrong + (mixed_up if mixed_up > MULTIPLE * unsure else 0)
-        *self.rows, self.row_squares, self.exact_squares = (torch.cat(parts) for parts in zip(*rows, strict=True))
-        errors, sizes, supports = (torch.stack(parts) for parts in zip(*cols, strict=True))
-        self.cols = [errors.amax(0), sizes.amax(0), supports.sum(0)]
-
-    def norm(self, spared_rows: int = 0) -> float:
-        """‖error‖ / ‖exact‖, leaving out the error of the worst `spared_rows` rows."""
-        squares = self.row_squares.sort().values[:-spared_rows] if spared_rows else self.row_squares
-        return math.sqrt(squares.sum()) / max(math.sqrt(self.exact_squares.sum()), self.least_norm)
-
-    def worst(self) -> float:
-        """The largest error relative to the largest value of its row or column, so that small lines count in full."""
-        return max(
-            float((errors / torch.where(support >= _LEAST_SUPPORT, sizes, sizes.max()).clamp(min=self.tiny)).max())
-            for errors, sizes, support in (self.rows, self.cols)
-        )
-
-
-def _differences(got: torch.Tensor, near: torch.Tensor, true: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The errors and exact values of the measured elements, and the counts of misplaced, confused and disputed ones."""
-    true = true.double()
-    if near.itemsize > 1:
-        sizes = torch.stack([torch.linalg.vector_norm(each, math.inf).double() for each in (got, near, true)])
-        if (sizes <= torch.finfo(near.dtype).max).all():  # the usual case, at a fifth of the memory traffic
-            return got - true, true, true.new_zeros(3, dtype=torch.int64)
-    got, rounded, near = got.double(), true.to(near.dtype).double(), near.double()
-    finite = near.isfinite() & rounded.isfinite()
-    agreed = (near.isnan() & rounded.isnan()) | (near.isinf() & (near == rounded))
-    same = (got.isnan() & near.isnan()) | (got == near)
-    misplaced = (agreed & got.isfinite()) | (finite & ~got.isfinite())
-    confused = agreed & ~got.isfinite() & ~same
-    disputed = ~agreed & ~near.isfinite() & ~rounded.isfinite()
-    counts = torch.stack([misplaced.sum(), confused.sum(), disputed.sum()])
-    return torch.where(finite, got - true, 0), torch.where(finite, true, 0), counts

@@ -13,7 +13,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any, TypeVar
 
+import psutil
+
 from burnish.core.home import home, writing
+from burnish.judge.zygote import serve_forks
 
 Result = TypeVar("Result")
 
@@ -34,21 +37,25 @@ class Zygote:
     def __init__(self, prepare: Callable[[], object], environment: Mapping[str, str] = os.environ) -> None:
         self._control, theirs = Pipe()
         self._lock = threading.Lock()
+        with theirs:
+            self._process = self._start(theirs, environment)
+        self._control.send(prepare)
+        self._owner = os.getpid()
+        weakref.finalize(self, _end, self._control, self._process)
+
+    def _start(self, control: Connection, environment: Mapping[str, str]) -> psutil.Process:
         with writing(path := home() / "workers.log"):
             log = path.open("a")
-        with theirs, log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "burnish.judge.zygote", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+        with log:
+            return psutil.Popen(
+                [sys.executable, "-P", "-m", "burnish.judge.zygote", str(control.fileno())],
+                pass_fds=[control.fileno()],
                 env={**environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is for the owner to handle
             )
-        self._control.send(prepare)
-        self._owner = os.getpid()
-        weakref.finalize(self, _end, self._control, self._process)
 
     @property
     def owned(self) -> bool:
@@ -57,7 +64,7 @@ class Zygote:
 
     @property
     def alive(self) -> bool:
-        return self.owned and not self._control.closed and self._process.poll() is None
+        return self.owned and not self._control.closed and not _has_ended(self._process, 0)
 
     def fork(self, environment: Mapping[str, str]) -> tuple[int, Connection]:
         ours, theirs = Pipe()
@@ -81,10 +88,30 @@ class Zygote:
                 raise
 
 
-def _end(control: Connection, process: subprocess.Popen[bytes]) -> None:
+class ForkedZygote(Zygote):
+    """A copy of this process, which spares the imports. It must have started no thread, and not the GPU's driver."""
+
+    def _start(self, control: Connection, environment: Mapping[str, str]) -> psutil.Process:
+        if pid := os.fork():
+            return psutil.Process(pid)
+        try:
+            self._control.close()
+            serve_forks(control)
+        finally:
+            os._exit(0)
+
+
+def _has_ended(process: psutil.Process, within_s: float) -> bool:
+    try:
+        process.wait(within_s)
+    except psutil.TimeoutExpired:
+        return False
+    return True
+
+
+def _end(control: Connection, process: psutil.Process) -> None:
     control.close()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(timeout=1)
+    _has_ended(process, 1)
 
 
 class Worker:

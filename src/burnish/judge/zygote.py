@@ -5,6 +5,7 @@ It runs as `python -m burnish.judge.zygote FD`. Unlike `multiprocessing`, that n
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 def serve_forks(control: Connection) -> None:
     """Answer `("fork", environment)` with a process id and `("kill", pid)` with its exit code, until the owner goes."""
     control.recv()()
+    gc.freeze()  # or each fork would copy every page, when its collector first walks the objects
     _adopt_orphans()
     children: set[int] = set()
     try:

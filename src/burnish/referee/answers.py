@@ -8,7 +8,8 @@ import torch
 
 from burnish.core.errors import summarize
 from burnish.judge import tolerance
-from burnish.judge.tolerance import CHUNK_ELEMENTS, Comparison, compare_one
+from burnish.judge.distances import CHUNK_ELEMENTS
+from burnish.judge.tolerance import Comparison, compare_one
 from burnish.referee import second_look
 from burnish.referee.diagnosis import locate
 from burnish.referee.judgement import RejectionError

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from burnish.judge.distances import CHUNK_ELEMENTS
 from burnish.judge.memory import BEYOND_INPUT, UNWRITTEN
-from burnish.judge.tolerance import CHUNK_ELEMENTS, MULTIPLE, floor
+from burnish.judge.tolerance import MULTIPLE, floor
 
 
 @dataclass

@@ -4,7 +4,6 @@ The baselines run in another of the same kind, so that both sides are called and
 """
 
 import contextlib
-import gc
 import os
 import pickle
 import threading
@@ -315,7 +314,6 @@ def prepare() -> None:
     if not has_gpu:
         interpreter.mend()
         without_gpu.refuse_cuda_builds()
-    gc.freeze()
 
 
 def start(setup: Setup) -> None:

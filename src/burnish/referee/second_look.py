@@ -10,9 +10,9 @@ import torch
 
 from burnish.core.tensors import is_static
 from burnish.core.torch_api import schema_arguments
+from burnish.judge.distances import CHUNK_ELEMENTS
 from burnish.judge.float64 import Float64
 from burnish.judge.memory import raw
-from burnish.judge.tolerance import CHUNK_ELEMENTS
 from burnish.referee.calling import tensors_in
 from burnish.referee.reference import Call, Outputs, Reference
 from burnish.referee.survey import is_summing

@@ -13,7 +13,7 @@ from burnish.codegen.build import Binary, build
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate, Problem
 from burnish.judge import bench
-from burnish.judge.workers import Worker, Zygote
+from burnish.judge.workers import ForkedZygote, Worker, Zygote
 
 Result = TypeVar("Result")
 
@@ -31,6 +31,12 @@ def shared_zygote() -> Zygote:
     if _zygote is None or not _zygote.alive:
         _zygote = Zygote(_preload)
     return _zygote
+
+
+def fork_shared_zygote() -> None:
+    """For a fresh worker, which has all imports done and has not touched the device."""
+    global _zygote
+    _zygote = ForkedZygote(_preload)
 
 
 def _preload() -> None:
