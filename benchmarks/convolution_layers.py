@@ -1,6 +1,7 @@
 """The wavelet and the spiking convolution as whole layers. It prints a JSON row a figure.
 
-wavelet  a training step of WTConv2d, beside the op's reference, eager and compiled: time and peak memory
+wavelet  a training step of WTConv2d, beside the op's reference, eager and compiled, and beside a compiled form whose
+         transforms are sums: time, launches and peak memory
 spiking  spiking_conv2d with groups of 4, beside a loop over the steps, eager and compiled, and beside groups of 1
 error    how far its spikes are from the step-by-step layer's, on scikit-learn's digits
 
@@ -29,6 +30,7 @@ Rows = Iterator[dict[str, Any]]
 
 STAGES = [((128, 96, 56, 56), 5), ((128, 192, 28, 28), 4), ((128, 384, 14, 14), 3), ((128, 768, 7, 7), 2)]
 SPIKING_LAYERS = [((16, 16, 2, 128, 128), 128), ((16, 16, 128, 32, 32), 128), ((24, 128, 32, 14, 14), 64)]
+DTYPES = torch.float32, torch.bfloat16
 BETA, STEPS = 0.9, 16
 
 
@@ -47,38 +49,89 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def kernels(call: Callable[[], object]) -> dict[str, Any]:
+    """How many a call launches, their time on the device, and the one that takes most of it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    found = [each for each in profile.key_averages() if each.device_type == torch.profiler.DeviceType.CUDA]
+    slowest = max(found, key=lambda each: each.device_time_total)
+    return {
+        "launches": sum(each.count for each in found),
+        "ms": sum(each.device_time_total for each in found) / 1e3,
+        "slowest": {"name": slowest.key[:80], "launches": slowest.count, "ms": slowest.device_time_total / 1e3},
+    }
+
+
 def race(forms: dict[str, Callable[[], Tensor]], leaves: Sequence[Tensor], grad: Tensor | None) -> dict[str, Any]:
-    """The form called `plain` is also compiled. The times count the launches from Python."""
+    """`plain` is also compiled, and `sums` only so. `ms` counts the launches from Python."""
     device = leaves[0].device
     if is_gpu := device.type == "cuda":
         torch.compiler.reset()
         forms = forms | {"compiled": torch.compile(forms["plain"], dynamic=False)}
+        if "sums" in forms:  # in Inductor's own layout, cuDNN would run the depthwise convolutions
+            forms["sums"] = torch.compile(forms["sums"], dynamic=False, options={"layout_optimization": False})
     calls = {name: partial(step, each, leaves, grad) for name, each in forms.items()}
     for call in calls.values():
         call()
     with Lease(device).hold():
         ms = {name: statistics.median(each) for name, each in Timer(device).race(calls, 0.3).items()}
         peaks = {name: peak_bytes(call) for name, call in calls.items()} if is_gpu else None
+        traces = {name: kernels(call) for name, call in calls.items()} if is_gpu else None
     speedups = {name: ms["plain"] / each for name, each in ms.items()}
-    return {"card": Card.of(device).name, "ms": ms, "times_plain": speedups, "peak_bytes": peaks}
+    return {
+        "card": Card.of(device).name,
+        "ms": ms,
+        "times_plain": speedups,
+        "peak_bytes": peaks,
+        "traces": traces,
+    }
 
 
-def plain_wavelet(layer: WTConv2d, x: Tensor) -> Tensor:
+def haar(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
+    """It is its own inverse."""
+    return [(a + b + c + d) / 2, (a + b - c - d) / 2, (a - b + c - d) / 2, (a - b - c + d) / 2]
+
+
+def by_sums(x: Tensor, weight: Tensor, wavelet_weight: Tensor, bias: Tensor) -> Tensor:
+    """The reference's values. A compiler fuses these transforms, but no convolution."""
+
+    def depthwise(image: Tensor, filters: Tensor) -> Tensor:
+        return nn.functional.conv2d(image, filters.to(x.dtype), padding=filters.shape[-1] // 2, groups=len(filters))
+
+    def from_level(level: int, image: Tensor) -> Tensor:
+        _, channels, height, width = image.shape
+        even = nn.functional.pad(image, (0, width % 2, 0, height % 2))
+        patches = even.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+        bands = haar(*(corner for row in patches.unbind(3) for corner in row.unbind(4)))
+        filtered = depthwise(torch.stack(bands, 2).flatten(1, 2), wavelet_weight[level])
+        low, *high = filtered.unflatten(1, (channels, 4)).unbind(2)
+        a, b, c, d = haar(low + from_level(level + 1, bands[0]) if level + 1 < len(wavelet_weight) else low, *high)
+        return torch.stack([torch.stack([a, b], 4), torch.stack([c, d], 4)], 3).view(even.shape)[..., :height, :width]
+
+    return depthwise(x, weight) + bias.to(x.dtype)[:, None, None] + from_level(0, x)
+
+
+def plain_wavelet(layer: WTConv2d, x: Tensor, form: Callable[..., Tensor] = wavelet_conv2d) -> Tensor:
     """With the scales in the filters, so it does less than the original layer, which scales the activations."""
     convs, scales = [layer.base_conv, *layer.wavelet_convs], [layer.base_scale, *layer.wavelet_scale]
     weight, *levels = (conv.weight * scale.weight.transpose(0, 1) for conv, scale in zip(convs, scales, strict=True))
-    return wavelet_conv2d(x, weight, torch.stack(levels), layer.base_conv.bias * layer.base_scale.weight.flatten())
+    return form(x, weight, torch.stack(levels), layer.base_conv.bias * layer.base_scale.weight.flatten())
 
 
 def wavelet() -> Rows:
     device = resolve_device("auto")
     for shape, levels in STAGES if device.type == "cuda" else [((2, 4, 14, 14), 3)]:
-        for dtype in (torch.float32, torch.bfloat16):
+        for dtype in DTYPES:
             layer = WTConv2d(shape[1], shape[1], wt_levels=levels, device=device)
             x = torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
             leaves = [x, *(each for each in layer.parameters() if each.requires_grad)]
             forms = {"burnish": partial(layer, x), "plain": partial(plain_wavelet, layer, x)}
-            yield {"shape": shape, "levels": levels, "dtype": str(dtype)} | race(forms, leaves, torch.randn_like(x))
+            forms["sums"] = partial(plain_wavelet, layer, x, by_sums)
+            with torch.no_grad():
+                apart = float((forms["sums"]() - forms["plain"]()).norm() / forms["plain"]().norm())
+            about = {"shape": shape, "levels": levels, "dtype": str(dtype), "sums_from_plain": apart}
+            yield about | race(forms, leaves, torch.randn_like(x))
 
 
 def step_by_step(x: Tensor, conv: nn.Module) -> Tensor:
@@ -96,7 +149,7 @@ def aggregated(x: Tensor, conv: nn.Module, group: int, preserve: bool) -> Tensor
 def spiking() -> Rows:
     device = resolve_device("auto")
     for shape, channels in SPIKING_LAYERS if device.type == "cuda" else [((8, 2, 2, 8, 8), 4)]:
-        for dtype in (torch.float32, torch.bfloat16):
+        for dtype in DTYPES:
             conv = nn.Conv2d(shape[2], channels, 3, padding=1, bias=False, device=device, dtype=dtype)
             x = (torch.rand(shape, device=device) < 0.1).to(dtype).requires_grad_()
             modes = {"collapsed": (4, False), "preserved": (4, True), "groups of 1": (1, False)}

@@ -1,6 +1,5 @@
 """What `burnish ops --bench` does not measure of the experts. It prints a JSON row a figure.
 
-peer      the whole op beside `torch._grouped_mm`, eager and compiled, from 1 token to 8192
 dispatch  each product in each shape of tile alone, and with the wave model choosing. Then, for each tiling and product,
           the gain over static dispatch, the regret against exhaustive search, and the fitted parameters
 error     the mixed layer's error beside static choices at the same budget, while the popular experts change. Any device
@@ -30,7 +29,6 @@ from burnish.judge.timing import Timer
 from burnish.ops.declaration import Sampler
 from burnish.ops.fused_experts.cases import MODELS, layer, routed
 from burnish.ops.fused_experts.launch import TILINGS, Tiling, Weights
-from burnish.ops.fused_experts.op import grouped_products
 from burnish.ops.fused_experts.routing import Ids, route
 from burnish.ops.fused_experts.waves import STEP_BYTES, Shape
 
@@ -42,14 +40,13 @@ PARAMETERS = "start", "turn", "step", "share"
 SHARES_POOLED = 0.125, 0.25, 0.5
 
 
-def race(calls: dict[str, Callable[[], object]], device: torch.device, with_host: bool = False) -> dict[str, float]:
+def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
     if device.type == "cpu":
         return {name: Timer(device).once(call).device_ms for name, call in calls.items()}
     with triton_api.compiling_in_parallel():
-        for name, call in calls.items():
-            if name != "compiled":
-                call()
-    return {name: statistics.median(ms) for name, ms in Timer(device).race(calls, 0.05, with_host).items()}
+        for call in calls.values():
+            call()
+    return {name: statistics.median(ms) for name, ms in Timer(device).race(calls, 0.05, with_host=False).items()}
 
 
 def workloads(device: torch.device, models: Row) -> Iterator[tuple[Row, list[torch.Tensor]]]:
@@ -62,18 +59,6 @@ def workloads(device: torch.device, models: Row) -> Iterator[tuple[Row, list[tor
                 routed(sample, tokens, experts, top_k, skew),
             )
             yield {"model": model, "tokens": tokens, "skew": skew}, [x, drawn["w1"], drawn["w2"], *choices]
-
-
-def peer(device: torch.device, models: Row) -> Rows:
-    """`ms` is as in a CUDA graph, and `host_ms` with the launches."""
-    compiled = torch.compile(grouped_products, dynamic=True)
-    for workload, args in workloads(device, models):
-        functions = {"op": burnish.ops.fused_experts, "grouped_mm": grouped_products}
-        functions |= {"compiled": compiled} if device.type == "cuda" and workload["tokens"] >= 256 else {}
-        calls = {name: partial(each, *args) for name, each in functions.items()}
-        ms, apart = race(calls, device), distance(calls["op"](), calls["grouped_mm"]())
-        figures = {"speedup": min(time for name, time in ms.items() if name != "op") / ms["op"], "distance": apart}
-        yield workload | figures | {"ms": ms, "host_ms": race(calls, device, with_host=True)}
 
 
 def terms(tiling: Tiling, shape: Shape, weights: torch.Tensor, ids: torch.Tensor) -> list[int]:
@@ -191,7 +176,7 @@ def mixed(device: torch.device, models: Row) -> Rows:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["peer", "dispatch", "error", "mixed"])
+    parser.add_argument("parts", nargs="+", choices=["dispatch", "error", "mixed"])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--every-tiling", action="store_true", help="in dispatch, not only the shipped one")
     parser.add_argument("--device", default="auto")
@@ -203,7 +188,6 @@ if __name__ == "__main__":
     if os.environ.get("TRITON_INTERPRET"):
         interpreter.mend()
     parts = {
-        "peer": peer,
         "dispatch": partial(dispatch, every_tiling=options.every_tiling),
         "error": error,
         "mixed": mixed,

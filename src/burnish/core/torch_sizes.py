@@ -38,6 +38,10 @@ def declared_size(given: Any) -> DeclaredSize | None:
     return DeclaredSize(root.__name__, root.min, most, size_at(1) - size_at(0), size_at(0))
 
 
+def mark_varying(tensor: torch.Tensor, axis: int) -> None:
+    setattr(tensor, _MARK, {axis, *getattr(tensor, _MARK, ())})
+
+
 @contextmanager
 def varying(axes: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
     """A condition for compiling: these axes are symbolic, as is any other size that Dynamo has seen change.
@@ -50,7 +54,7 @@ def varying(axes: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
     try:
         for tensor, axis in axes:
             before.setdefault(id(tensor), (tensor, getattr(tensor, _MARK, None)))
-            setattr(tensor, _MARK, {axis, *getattr(tensor, _MARK, ())})
+            mark_varying(tensor, axis)
         limit = max(config.recompile_limit, _MOST_COMPILATIONS)
         with config.patch(automatic_dynamic_shapes=True, recompile_limit=limit):
             yield

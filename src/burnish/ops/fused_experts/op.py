@@ -106,7 +106,15 @@ def grouped_products(
     gate, up = GROUPED_PRODUCT(x[order // ids.shape[1]], w1.mT, ends).chunk(2, dim=1)
     rows = GROUPED_PRODUCT(reference.ACTIVATIONS[activation](gate) * up, w2.mT, ends)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return torch.bmm(weights.to(x.dtype)[:, None], rows[places.view(ids.shape)])[:, 0]
+    chosen: Tensor = rows[places.view(ids.shape)]
+    if torch.compiler.is_compiling():  # which fuses a sum with the gather, and a product not
+        return (weights[..., None] * chosen).sum(1).to(x.dtype)
+    return torch.bmm(weights.to(x.dtype)[:, None], chosen)[:, 0]
+
+
+def _compile_grouped_products() -> Callable[..., Any]:
+    torch.compiler.reset()  # or the cases would use up Dynamo's recompilations
+    return torch.compile(grouped_products, fullgraph=True, dynamic=False)
 
 
 def _load_vllm() -> Callable[..., Any]:
@@ -123,7 +131,11 @@ _OP = register(
         choose=_choose,
         cases=CASES,
         cost=_cost,
-        peers=[Peer("torch", lambda: grouped_products, "torch._grouped_mm"), Peer("vllm", _load_vllm)],
+        peers=[
+            Peer("torch", lambda: grouped_products, "torch._grouped_mm"),
+            Peer("torch", _compile_grouped_products, "compiled _grouped_mm"),
+            Peer("vllm", _load_vllm),
+        ],
         typed=("hidden_states", "w1", "w2"),
         autocast=("hidden_states", "w1", "w2"),
         compilable=False,

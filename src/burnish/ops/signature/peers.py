@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.codegen.sizes import next_power_of_2
+from burnish.core import torch_sizes
 from burnish.ops.declaration import Peer
 from burnish.ops.signature.passes import width
 from burnish.ops.signature.reference import increments, letters_of, longest_window, outer
@@ -97,7 +98,7 @@ def tree_form(compiler: Compiler) -> Callable[..., Tensor]:
         leaves = next_power_of_2(max(2, count))
         pieces = of_steps(F.pad(steps, (0, 0, 0, leaves - count)).view(-1, 2, channels), depth)
         for _ in range(leaves.bit_length() - 2):
-            torch._dynamo.maybe_mark_dynamic(pairs := pieces.unflatten(0, (-1, 2)), 0)
+            torch_sizes.mark_varying(pairs := pieces.unflatten(0, (-1, 2)), 0)
             pieces = of_pieces(pairs, channels, depth)
         return pieces if windows is None else pieces.view(*leading, -1)
 
