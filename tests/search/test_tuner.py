@@ -73,3 +73,18 @@ def test_a_baseline_at_the_floor_is_not_challenged(problem, monkeypatch):
     monkeypatch.setattr(tuner, "NEAR_FLOOR", 1e6)
     outcome, _ = tune(problem, [candidate("right")])
     assert outcome.at_floor and outcome.winner is None and not outcome.verdicts
+
+
+def test_no_more_is_compiled_ahead_than_the_budget_could_judge(problem):
+    tasks = [Task(problem, [candidate(f"number {number}", str(number))]) for number in range(5)]
+    with closing(Tuner(Lease(torch.device("cpu")), 2.5)) as one:
+        one.start(tasks)
+    assert [bool(task.builds) for task in tasks] == [True, True, True, False, False]
+
+
+def test_what_was_not_compiled_ahead_is_compiled_in_its_turn(problem, monkeypatch):
+    monkeypatch.setattr(tuner, "_USUAL_TASK_S", 1000)
+    tasks = [Task(problem, [candidate(f"number {number}", str(number))]) for number in range(2)]
+    with closing(Tuner(Lease(torch.device("cpu")), 300)) as one:
+        assert [outcome.winner.name for outcome in one.tune(tasks)] == ["number 0", "number 1"]
+    assert all(task.builds for task in tasks)

@@ -1,10 +1,12 @@
 """Finds each problem's winner within a time budget: compile, prune, check, time the few left, verify the best."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +31,7 @@ NEAR_FLOOR = 1.04
 """A baseline within this factor of its floor leaves nothing to win."""
 
 _MOST_FINALISTS = 3
+_USUAL_TASK_S = 1  # to judge a small region. A deep network has hundreds, and each takes ten times that to compile
 _STEP_TIMEOUT_S = 30  # of a step on the device; a kernel that takes longer hangs
 _SPENT = "the budget was spent"
 
@@ -76,18 +79,19 @@ class Tuner:
         self._deadline = 0.0
 
     def start(self, tasks: Sequence[Task]) -> None:
-        """Begin compiling in the background, in the order given."""
-        for task in tasks:
-            is_open = task.candidates and not task.builds and self.spent_s < self._budget_s
-            if is_open and self._store.outcome(*task.keys) is None:
+        """Begin compiling in the background, in the order given, as many as the budget could judge."""
+        unanswered = (
+            task for task in tasks if task.builds or (task.candidates and not self._store.outcome(*task.keys))
+        )
+        for task in islice(unanswered, math.ceil(max(self._budget_s - self.spent_s, 0) / _USUAL_TASK_S)):
+            if not task.builds:
                 self._executor = self._executor or Executor(self._lease.device, self.card)
                 kernels = [candidate for candidate in task.candidates if candidate.kind == "kernel"]
                 task.builds = {kernel: self._executor.build(task.problem, kernel) for kernel in kernels}
 
     def tune(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
         """The outcome of each task, from the store if it has one."""
-        self.start(tasks)
-        for task in tasks:
+        for index, task in enumerate(tasks):
             if not task.candidates:
                 yield Outcome(task.excuse)
             elif (stored := self._store.outcome(*task.keys)) is not None:
@@ -95,6 +99,7 @@ class Tuner:
             elif self.spent_s >= self._budget_s:
                 yield Outcome(_SPENT)
             else:
+                self.start(tasks[index:])
                 yield self._timed(task)
 
     def close(self) -> None:
