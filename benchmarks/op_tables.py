@@ -88,7 +88,7 @@ def contest(group: str, baseline: str, case: str = "", training: bool = False) -
 def attention_aims() -> Iterator[Aim]:
     (million,), (offloaded,) = where("pair_ops", part="million"), where("sparse_attention", group="offloaded")
     (fp8,), (indexer,) = where("sparse_attention", group="fp8"), passes("indexer_topk", "tokens_64k")
-    yield "`triangle_attention`, N = 384 and 640", "trifast", "1.3x", both_gains("triangle_attention")
+    yield "`triangle_attention`, N = 384 to 768", "trifast", "1.3x", both_gains("triangle_attention")
     yield "`triangle_multiplication`", "`torch.compile`", "2x", both_gains("triangle_multiplication")
     yield "`indexer_topk`, 64K tokens", "", "60 ms", f"{indexer.ms:.0f} ms"
     memory = f"{million['peak_bytes'] / 1e9:.1f} GB, in {million['ms'] / 1e3:.1f} s"
@@ -135,7 +135,7 @@ def product_aims() -> Iterator[Aim]:
         geometric_mean(each.speedup for each in passes("fused_experts", *models, training=t)) for t in (False, True)
     )
     both = "; training ".join(map(times, means))
-    yield "`fused_experts`, geomean of 5 layers", "`torch._grouped_mm`, eager", "1.3x", both
+    yield "`fused_experts`, geomean of 5 layers", "`torch._grouped_mm`, compiled", "1.3x", both
     ieee = gain("reproducible_linear", "decode")
     yield "`reproducible_linear`, IEEE, 1 to 16 rows", "Widening for cuBLAS", "1.5x", ieee
     muon = span(row["speedup"] for row in where("optimizers", fraction=None))
@@ -157,25 +157,28 @@ def scientific_aims() -> Iterator[Aim]:
     (warping,) = passes("soft_dtw", "features", training=True)
     warped = f"{times(warping.speedup)}, {warping.ms:.2f} ms"
     yield "`soft_dtw`, 32 pairs of 512 x 64, training", "pysdtw", "5x, 4 ms", warped
-    yield "`signature`, long paths and sliding windows", "Compiled PyTorch", "10x", both_gains("signature")
+    for what, *cases in (("long paths and sliding windows", "long", "sliding"), ("short paths", "depth_4", "many")):
+        yield f"`signature`, {what}", "Compiled PyTorch", "10x", both_gains("signature", *cases)
     (long,) = (row["on_device"] for row in where("ops", name="signature", case="long"))
     yield "`signature`, long paths", "pySigLib", "1x", times(long["peers_ms"]["pysiglib"] / long["ms"])
-    plain = [MEASURED["tensor_product", case][0] for case in ("mace", "mace_float64", "mace_large")]
+    plain = [MEASURED["tensor_product", case][0] for case in ("mace_first_layer", "mace", "mace_float64", "mace_large")]
     share = " to ".join(f"{pick(each.floor_fraction for each in plain):.0%}" for pick in (min, max))
-    yield "`tensor_product`, MACE's second layer", "Copy bandwidth", "80%", share
+    yield "`tensor_product`, MACE's two layers", "Copy bandwidth", "80%", share
     yield "The same", "e3nn", "10x", span(each.speedup for each in plain)
-    yield "The same with message passing", "e3nn", "10x", gain("tensor_product", "mace_messages")
-    yield "`tensor_product`, MACE's first layer †", "e3nn", "10x", both_gains("tensor_product", "mace_first_layer")
+    yield "Its second layer, with message passing", "e3nn", "10x", gain("tensor_product", "mace_messages")
     wavelets = where("convolution_layers", part="wavelet")
     memory = span(row["peak_bytes"]["burnish"] / row["peak_bytes"]["plain"] for row in wavelets)
     yield "`WTConv2d`, a training step †", "The plain form", "4x", layers(wavelets, "plain", "burnish")
     yield "The same †", "The plain form, compiled", "", layers(wavelets, "compiled", "burnish")
+    yield "The same †", "The transforms as sums, compiled", "", layers(wavelets, "sums", "burnish")
+    traced = span(row["traces"]["sums"]["ms"] / row["traces"]["burnish"]["ms"] for row in wavelets)
+    yield "The same, by its kernels' time in a profile", "The transforms as sums, compiled", "", traced
     yield "Its memory", "The plain form's", "0.5x", memory
     spiking, modes = where("convolution_layers", part="spiking"), ("collapsed", "preserved")
     yield "`spiking_conv2d`, K = 4, forward and training †", "Step by step", "3x", layers(spiking, "plain", *modes)
     yield "The same †", "Step by step, compiled", "", layers(spiking, "compiled", *modes)
     for product, aim in (("spmv", "1.5x"), ("spmm", "1.5x"), ("spgemm", "")):
-        found = where("sparse_matrices", product=product)
+        found = [row for row in where("sparse_matrices", product=product) if "speedup" in row]
         what = f"`{product}`, geomean of {len({row['matrix'] for row in found})} matrices"
         yield what + " †" * (not aim), "cuSPARSE", aim, times(geometric_mean(row["speedup"] for row in found))
     yield "`knn`", "`cdist` and `topk`", "3x", gain("knn")
@@ -216,10 +219,13 @@ def every_case() -> str:
 
 
 def matrices() -> str:
+    def repaid(row: Row) -> str:
+        return f"{calls:,}" if (calls := row["calls_to_repay"]) else "never"
+
     body = []
     for name in dict.fromkeys(row["matrix"] for row in rows("sparse_matrices")):
         found = [where("sparse_matrices", matrix=name, channels=each)[0] for each in (1, 32, 128)]
-        cells = [f"{times(row['speedup'])}, `{row['format']}`, {row['calls_to_repay']:,}" for row in found]
+        cells = [f"{times(row['speedup'])}, `{row['format']}`, {repaid(row)}" for row in found]
         planning = max(row["planning_ms"] for row in found)
         body.append([name, f"{found[0]['entries']:,}", f"{planning:.0f}", *cells])
     return table(["Matrix", "Entries", "Planning, ms", "SpMV", "32 channels", "128 channels"], body)
