@@ -8,7 +8,7 @@ from burnish.core.tensors import TensorSpec
 from burnish.judge import distances
 from burnish.judge.checks import check_on_drawn_inputs
 from burnish.judge.float64 import Float64, RecordDraws
-from burnish.judge.inputs import DISTRIBUTIONS, draw
+from burnish.judge.inputs import DISTRIBUTIONS, draw, varied
 from burnish.judge.tolerance import compare
 
 from support.graphs import matmul_region, meta
@@ -127,6 +127,13 @@ def test_drawn_inputs_have_the_exact_layout_and_spare_the_global_stream(distribu
     specs, state = [TensorSpec.of(each) for each in tensors], torch.get_rng_state()
     assert [TensorSpec.of(each) for each in draw(specs, distribution, CPU)] == specs
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_varied_input_moves_towards_zero_but_for_a_masks_values():
+    limits = torch.finfo(torch.float32)
+    example = torch.tensor([1.0, -8.0, 0.0, limits.min, limits.max, -torch.inf])
+    other = varied(example, torch.Generator().manual_seed(0))
+    assert 0.25 <= other[0] < 1 and -8 < other[1] <= -2 and torch.equal(other[2:], example[2:])
 
 
 def test_float64_overrides_casts_and_replays_dropout():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import burnish
 from burnish import ops
+from burnish.judge.lease import Lease
 from burnish.ops.block_sparse_attention.reference import tile_peaks
 from burnish.ops.registration import OPS
 
@@ -107,7 +108,8 @@ def test_the_form_for_older_cards_matches_the_reference(name, case):
     [("sparse_attention", "fp8_decoding"), ("int4_attention", "strided"), ("fp8_attention", "strided")],
 )
 def test_one_sequence_may_span_more_than_two_billion_elements(name, case):
-    assert not sparse.fault_far_apart(name, case, 1, "cuda")
+    with Lease(torch.device("cuda", 0)).hold():  # for the card's memory
+        assert not sparse.fault_far_apart(name, case, 1, "cuda")
 
 
 def test_thresholds_of_minus_infinity_give_dense_attention():

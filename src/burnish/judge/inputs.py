@@ -103,4 +103,5 @@ def varied(example: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     end the user's CUDA context. Wilder inputs are for regions, which run in a worker.
     """
     factors = torch.empty_like(example).uniform_(0.25, 1, generator=generator)
-    return torch.where(example.abs() < torch.finfo(example.dtype).max / 2, example * factors, example)
+    huge = torch.finfo(example.dtype).max / 2
+    return factors.masked_fill_(example >= huge, 1).masked_fill_(example <= -huge, 1).mul_(example)
