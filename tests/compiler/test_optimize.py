@@ -15,12 +15,16 @@ from torch._inductor import cudagraph_trees
 
 import burnish
 from burnish.compiler import confirm, planning
-from burnish.compiler.partition import Site
+from burnish.compiler.capture import capture
+from burnish.compiler.partition import Site, partition
 from burnish.compiler.rules import Rewrite, find_rewrites
+from burnish.compiler.stitch import stitch
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Outcome, Verdict
+from burnish.core.precision import Tf32
 from burnish.core.torch_api import timing_within
 from burnish.judge.lease import Lease, _holders
+from burnish.judge.workload import Workload
 from burnish.search.tuner import Tuner
 
 from support.models import Pooled, optimize, pooled
@@ -290,6 +294,29 @@ def test_a_winner_that_fails_on_the_models_activations_yields_to_a_more_exact_ru
     monkeypatch.setattr("burnish.compiler.stitch.partition", lambda graph, tf32: _as_sites(graph, tf32))
     (region,) = optimize(model, (x,))[1]["regions"]
     assert region["winner"] == "steady" and "on the model's activations" in region["candidates"]["fragile0"]["reason"]
+
+
+def test_a_winner_that_fails_with_no_runner_up_yields_to_a_smaller_region(monkeypatch, home):
+    model, x = nn.Sequential(nn.Conv2d(8, 16, 3), nn.GroupNorm(4, 16)), torch.randn(16, 8, 64, 64)
+    with torch.no_grad(), Workload(model, (x,), {}) as workload:
+        (captured,) = capture(workload, Lease(workload.device)).graphs
+    stitch(captured.module.graph, planning.Plan(), Tf32.NONE)
+    large, *_, small = (region.problem for region in partition(captured.module.graph, Tf32.NONE)[0].regions)
+    kept = {large.key: edited(large, "results[0] += 1", "wrong"), small.key: edited(small, name="right")}
+
+    def first_wins(tuner, task):
+        return Outcome("", task.candidates[0], {task.candidates[0].name: Verdict(True, ms=1)}, 2), False
+
+    def race(self, models, *_, **__):
+        return {name: [1 if "burnish" in name else 2] * 9 for name in models}
+
+    monkeypatch.setattr("burnish.store.shelf.Shelf.kept", lambda _: kept)
+    monkeypatch.setattr(Tuner, "start", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_tune", first_wins)
+    monkeypatch.setattr(Workload, "race", race)
+    monkeypatch.setattr("burnish.compiler.run.preload", lambda *_: None)
+    regions = {region["key"]: region for region in optimize(model, (x,))[1]["regions"]}
+    assert "on the model's activations" in regions[large.key]["reason"] and regions[small.key]["used"]
 
 
 def _as_sites(graph, tf32):

@@ -71,6 +71,10 @@ class Planner:
 
     def run(self) -> None:
         self._tune(self._rewrites)
+        self.fill_gaps()
+
+    def fill_gaps(self) -> None:
+        """Tune what has no entry yet. A dropped kernel makes room for a smaller region, a rewrite for the original."""
         self._tune(self._kernels(lambda site: site.regions[:1]))
         self._tune(self._kernels(self._second_choices))
 
@@ -104,8 +108,9 @@ class Planner:
         return replace(plan, problems={key: self.entries[key].problem for key in plan.winners})
 
     def _second_choices(self, site: Site) -> Sequence[Region]:
-        outcome = self.entries[site.regions[0].problem.key].outcome
-        return () if outcome.winner or outcome.at_floor or outcome.baseline_ms is None else site.regions[1:]
+        first = self.entries[site.regions[0].problem.key]
+        is_served = first.outcome.winner and not first.dropped
+        return () if is_served or first.outcome.at_floor or first.outcome.baseline_ms is None else site.regions[1:]
 
     def rewritten(self) -> Iterable[tuple[Graph, int]]:
         rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})

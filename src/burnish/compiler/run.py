@@ -106,7 +106,7 @@ class Run:
         self._planner.run()
 
     def _audit(self) -> None:
-        """A winner that fails is dropped, and its runner-up gets a chance. None stays that has not passed."""
+        """A winner that fails is dropped, and its runner-up or a smaller region gets a chance. None stays unchecked."""
         passed: set[str] = set()
         for audits_left in reversed(range(_MOST_AUDITS)):
             if not (unchecked := self._planner.plan.winners.keys() - passed):
@@ -118,6 +118,8 @@ class Run:
             try:
                 for key, fault in faults.items() if audits_left else ():
                     self._planner.promote_runner_up(key, fault)
+                if faults and audits_left and not self.interrupted:
+                    self._planner.fill_gaps()
             except Exception as error:
                 self._notes.append(f"No runner-up could be tried: {summarize(error)}")
 
