@@ -9,7 +9,7 @@ from typing import Any
 RESULTS = Path(__file__).parent / "results"
 
 _BULK = {"calls", "missed", "checked", "skipped", "kernels", "baselines", "cases", "diagnosis", "digest", "source"}
-_FOLDERS = re.compile(r"(?<=[ (])/[\w./-]*/")  # in messages, where they say nothing to a reader
+_FOLDERS = re.compile(r'(?<=[ ("])/[\w./-]*/')  # in messages, where they say nothing to a reader
 
 
 def trimmed(row: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 A kept baseline, a crash and a time-out each count as 1.0x.
 """
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from burnish.batch.results import Row
 
 # By level and number. Their outputs do not depend on their inputs, at least with the benchmark's inputs and weights.
 DEGENERATE = {(2, 9), (2, 23), (2, 36), (2, 80), (2, 83), (3, 28)}
+PROBLEMS = {1: 100, 2: 100, 3: 50}
 REMOVES_WORK = ("reduce_through_linear", "slice_early", "reorder_chain")
 
 
@@ -25,15 +27,23 @@ def number(row: Row) -> tuple[int, int]:
     return int(folder.removeprefix("level")), int(file.partition("_")[0])
 
 
-def is_ordinary(row: Row) -> bool:
-    winners = [region["winner"] for region in row.get("regions", ()) if region["used"]]
-    return number(row) not in DEGENERATE and not any(winner.startswith(REMOVES_WORK) for winner in winners)
+def uses(row: Row, *forms: str) -> bool:
+    return any(region["winner"].startswith(forms) for region in row.get("regions", ()) if region["used"])
+
+
+def at_least(rows: Sequence[Row]) -> float:
+    """The geomean of a whole level, if the problems without a row gain nothing."""
+    missing = PROBLEMS[number(rows[0])[0]] - len(rows)
+    return statistics.geometric_mean([row["speedup"] for row in rows] + [1.0] * missing)
 
 
 SUBSETS: dict[str, Callable[[Row], bool]] = {
     "all": lambda row: True,
     "held out: the number divides by 3": lambda row: number(row)[1] % 3 == 0,
-    "neither degenerate nor reduced by algebra": is_ordinary,
+    "neither degenerate nor reduced by algebra": lambda row: (
+        not (number(row) in DEGENERATE or uses(row, *REMOVES_WORK))
+    ),
+    "without a recurrent layer": lambda row: not uses(row, "recurrent"),
 }
 
 
@@ -47,11 +57,13 @@ def figures(rows: Sequence[Row]) -> list[str]:
     ratios = [row["speedup"] for row in rows]
     improved = sum(row["status"] == "improved" for row in rows)
     peaks = [(row.get("peak_bytes"), row.get("baseline", {}).get("peak_bytes")) for row in rows]
-    shares = [ours / theirs for ours, theirs in peaks if ours and theirs]
+    peaks = [(ours, theirs) for ours, theirs in peaks if ours and theirs]
+    share = statistics.median([ours / theirs for ours, theirs in peaks] or [math.nan])
+    most_gb = max((ours - theirs for ours, theirs in peaks), default=0) / 1e9
     return [
         f"{improved} of {len(rows)}",
         *(f"{summarize(ratios):.2f}x" for summarize in (statistics.geometric_mean, statistics.median, min)),
-        f"{statistics.median(shares):.2f}x, at most {max(shares):.2f}x" if shares else "not recorded",
+        f"{share:.2f}x; at most {most_gb:.1f} GB more" if peaks else "not recorded",
     ]
 
 
@@ -59,13 +71,15 @@ def report(rows: Sequence[Row]) -> str:
     results.check_comparable(rows, rows[0].get("kind"))
     subsets = {name: list(filter(belongs, rows)) for name, belongs in SUBSETS.items()}
     subsets["all, also over baselines that were too inexact"] = list(map(over_any_baseline, rows))
-    body = [
-        [level, name, *figures(chosen)]
-        for level in sorted({number(row)[0] for row in rows})
-        for name, subset in subsets.items()
-        if (chosen := [row for row in subset if number(row)[0] == level])
-    ]
-    header = ["Level", "Problems", "Improved", "Geomean", "Median", "Least", "Peak memory over the baseline's"]
+    body: list[list[object]] = []
+    for level in sorted({number(row)[0] for row in rows}):
+        chosen = {name: [row for row in subset if number(row)[0] == level] for name, subset in subsets.items()}
+        distinct = (name for name, some in chosen.items() if some and (name == "all" or some != chosen["all"]))
+        body += [[level, name, *figures(chosen[name])] for name in distinct]
+        if missing := PROBLEMS[level] - len(chosen["all"]):
+            bound = f"{at_least(chosen['all']):.2f}x"
+            body.append([level, f"all, and {missing} that were not run as 1.00x", "", bound, "", "", ""])
+    header = ["Level", "Problems", "Improved", "Geomean", "Median", "Least", "Median peak memory over the baseline's"]
     failures = [f"- {row['problem']}: {row['error']}" for row in rows if row["status"] == "failed"]
     return "\n".join([table(header, body), "", f"Failed: {len(failures)}.", *failures])
 

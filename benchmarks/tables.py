@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import bars
-from kernelbench import number, report, table
+from kernelbench import PROBLEMS, at_least, number, report, table
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -50,12 +50,10 @@ def is_algebra(row: dict[str, Any]) -> bool:
 
 
 def level2_products() -> str:
-    body = []
-    for name, setting in (("level2_strict", "PyTorch's defaults"), ("level2_tf32", "TF32 allowed on both sides")):
-        for label, chosen in (
-            ("a product remains", [row for row in rows(name) if not is_algebra(row)]),
-            ("all", rows(name)),
-        ):
+    body, rounded = [], rows("level2_tf32")
+    strict = [row for row in rows("kernelbench") if number(row) in map(number, rounded)]
+    for setting, found in (("PyTorch's defaults", strict), ("TF32 allowed on both sides", rounded)):
+        for label, chosen in (("a product remains", [row for row in found if not is_algebra(row)]), ("all", found)):
             ratios = [row["speedup"] for row in chosen]
             figures = (statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios), max(ratios))
             improved = sum(row["status"] == "improved" for row in chosen)
@@ -170,14 +168,17 @@ def chart() -> str:
     def matmuls(group: str) -> list[float]:
         return [row["speedup"]["ratio"] for row in rows("matmul") if row["group"] == group]
 
-    def level(which: int) -> list[float]:
-        return [row["speedup"] for row in rows("kernelbench") if number(row)[0] == which]
+    def level(which: int) -> tuple[str, list[float]]:
+        found = [row for row in rows("kernelbench") if number(row)[0] == which]
+        missing = PROBLEMS[which] - len(found)
+        count = f"{missing} of {PROBLEMS[which]} not run, as 1x" if missing else f"{len(found)} problems"
+        return f"KernelBench level {which}, float32, {count}", [at_least(found)]
 
     models = {row["model"]: [row["speedup"]] for row in rows("models") if row["setting"] == "bf16"}
     tf32 = [row["speedup"] for row in rows("level2_tf32") if not is_algebra(row)]
     groups = {
         "BERT-base, float32": [row["speedup"] for row in rows("bert")],
-        **{f"KernelBench level {which}, float32, {{}} problems": level(which) for which in (1, 2, 3)},
+        **dict(map(level, PROBLEMS)),
         "Level 2 with TF32 on both sides, {} problems": tf32,
         "Llama-3.2-1B's shape, bf16, 4 x 1,024 tokens": models["llama-1b"],
         "ViT-B/16, bf16": models["vit"],
