@@ -147,7 +147,8 @@ def test_importing_loads_no_torch_and_using_changes_no_setting():
     code = """import sys, burnish.cli.main
 assert "torch" not in sys.modules
 import burnish, torch
-burnish.optimize, burnish.explain
+burnish.optimize, burnish.explain, burnish.ops, burnish.nn, burnish.optim
+assert "torch._dynamo" not in sys.modules
 assert not torch.cuda.is_initialized() and torch.get_float32_matmul_precision() == "highest"
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -196,3 +196,15 @@ def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(getattr(burnish.ops, name).__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+def test_a_compiled_function_leaves_deduplication_out_of_its_graphs():
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module.code)
+        return module
+
+    compiled = torch.compile(lambda keys: unique(keys // 2) + 1, backend=backend)
+    assert sorted(compiled(torch.tensor([8, 2, 9, 3, 4])).tolist()) == [2, 3, 5]
+    assert len(graphs) == 2 and not any("burnish" in code for code in graphs)

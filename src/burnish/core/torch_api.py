@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 from unittest import mock
 
 import torch
@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name these ops, in any process that loads it)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -123,6 +125,17 @@ def import_compiler(has_gpu: bool) -> None:
         importlib.import_module("torch._dynamo")
         importlib.import_module("torch._inductor.compile_fx")
     importlib.import_module("torch._inductor.codecache").torch_key()  # a hash of PyTorch's own files
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which would import Dynamo along with the module that uses it."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def compile_on(threads: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
+from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dtype, require_shape
 from burnish.ops.clustering.op import cluster_means, require_points
 from burnish.ops.neighbours.op import knn
@@ -24,7 +25,7 @@ class Clustering(NamedTuple):
     """int64 [...]: how often a sample's centres were moved."""
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 @torch.no_grad()
 def kmeans(
     points: Tensor,

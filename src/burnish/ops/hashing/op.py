@@ -8,6 +8,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.core.tensors import dtype_name
+from burnish.core.torch_api import never_compiled
 from burnish.ops.declaration import Case, Op, Peer, Sampler, memory_bound
 from burnish.ops.dispatch import AUTO, first_willing, select
 from burnish.ops.hashing import reference
@@ -29,7 +30,7 @@ def first_occurrences(keys: Tensor) -> Tensor:
     return _OP(keys)[0]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def unique(keys: Tensor, *, return_inverse: bool = False, return_counts: bool = False) -> Tensor | tuple[Tensor, ...]:
     """`torch.unique(keys, dim=0)` for integers [count] or [count, width], but in the order of first occurrence.
 

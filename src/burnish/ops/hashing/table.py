@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
+from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dtype
 from burnish.ops.hashing import op, reference
 from burnish.ops.hashing.probing import MOST_KEYS, Slots
@@ -50,7 +51,7 @@ class HashTable:
         """By number. This is the table's own memory, so do not write to it."""
         return self._stored[: self._size]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def insert(self, keys: Tensor) -> Tensor:
         """The int64 numbers [...] of keys [...] or [..., width]. If the new ones do not all fit, none is added."""
         flat, shape = self._flattened(keys)
@@ -65,7 +66,7 @@ class HashTable:
         numbers, self._size = inserted
         return numbers.view(shape)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def find(self, keys: Tensor) -> Tensor:
         """The same, with -1 for a key that is absent. It never waits for the GPU."""
         flat, shape = self._flattened(keys)

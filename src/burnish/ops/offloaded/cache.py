@@ -8,6 +8,7 @@ from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
 from burnish.core.errors import BurnishError
+from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dimensions, require_dtype, require_floats, require_shape
 from burnish.ops.attention.declaring import require_heads
 from burnish.ops.offloaded.transfer import copy_rows
@@ -94,7 +95,7 @@ class OffloadedCache:
             sources = torch.arange(heads * count, device=k.device)
             copy_rows(paged.flatten(2).flatten(0, 1), self._host.flatten(3).flatten(0, 2), sources, targets)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     @torch.no_grad()
     def step(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Appends k and v [batch, 1, kv_heads, dim], and gives the attention of q [batch, 1, heads, dim].

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from burnish.core.torch_api import constant_when_compiled
 from burnish.ops.signature.lyndon import Word, bracket_coordinates, lyndon_words
 from burnish.ops.signature.reference import Levels, outer
 
@@ -29,7 +30,7 @@ def truncated_logarithm(signature: Tensor, channels: int, depth: int, basis: str
     return expanded.index_select(-1, places[:, 0]) if basis == "words" else (expanded[..., places] * weights).sum(-1)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _coordinates(channels: int, depth: int, basis: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each coordinate is a weighted sum over places in the expanded logarithm. Both tables are [coordinates, terms].
 

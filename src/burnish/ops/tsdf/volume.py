@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
+from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dimensions, require_floats, require_shape
 from burnish.ops.hashing import op
 from burnish.ops.hashing.table import HashTable
@@ -73,7 +74,7 @@ class TsdfVolume:
         """[blocks, 8, 8, 8, channels]"""
         return self._colours[: len(self._table)]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     @torch.no_grad()
     def integrate(
         self,
