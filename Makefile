@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # OpenMP's threads spin at every barrier, and lose a time slice there when the cores are shared.
-ONE_THREAD := OMP_NUM_THREADS=1
+# Inductor would start another Python in every process, to see whether the CPU's vector instructions load.
+TESTING := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 INTERNALS := tests/compiler/test_optimize.py tests/compiler/test_plans.py tests/compiler/test_stitch.py \
 	tests/compiler/test_partition.py tests/compiler/test_rules.py tests/codegen/test_build.py \
 	tests/codegen/test_attention_graphs.py tests/codegen/test_pointwise.py tests/referee/test_api.py
@@ -18,18 +19,18 @@ docs: .venv/installed
 
 test: lint
 	$(BIN)/python -m compileall -q src # once, for the hundreds of processes that tests start
-	$(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(TESTING) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # No signal reaches a test that waits for a hung kernel, so a thread ends its worker.
 test-gpu: .venv/installed
-	$(ONE_THREAD) $(BIN)/pytest -m gpu --numprocesses 4 --max-worker-restart 50 --timeout 600 --timeout-method thread
+	$(TESTING) $(BIN)/pytest -m gpu --numprocesses 4 --max-worker-restart 50 --timeout 600 --timeout-method thread
 
 # What leans on PyTorch's and Triton's internals, on their newest releases.
 test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade torch --editable ".[hf]" pytest pytest-xdist
-	$(ONE_THREAD) .venv-newest/bin/pytest --numprocesses 2 --dist loadfile $(INTERNALS)
-	$(ONE_THREAD) .venv-newest/bin/pytest --numprocesses 2 tests/ops/test_library.py -k "fits_every_card and sm_90"
+	$(TESTING) .venv-newest/bin/pytest --numprocesses 2 --dist loadfile $(INTERNALS)
+	$(TESTING) .venv-newest/bin/pytest --numprocesses 2 tests/ops/test_library.py -k "fits_every_card and sm_90"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
