@@ -288,7 +288,7 @@ def test_a_winner_that_fails_on_the_models_activations_yields_to_a_more_exact_ru
 
     real = Rewrite.candidates
     monkeypatch.setattr(Rewrite, "candidates", candidates)
-    monkeypatch.setattr(Tuner, "start", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_build", lambda *_: None)
     monkeypatch.setattr(Tuner, "_tune", first_wins)
     monkeypatch.setattr("burnish.compiler.run.preload", lambda *_: None)
     monkeypatch.setattr("burnish.compiler.stitch.partition", lambda graph, tf32: _as_sites(graph, tf32))
@@ -311,7 +311,7 @@ def test_a_winner_that_fails_with_no_runner_up_yields_to_a_smaller_region(monkey
         return {name: [1 if "burnish" in name else 2] * 9 for name in models}
 
     monkeypatch.setattr("burnish.store.shelf.Shelf.kept", lambda _: kept)
-    monkeypatch.setattr(Tuner, "start", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_build", lambda *_: None)
     monkeypatch.setattr(Tuner, "_tune", first_wins)
     monkeypatch.setattr(Workload, "race", race)
     monkeypatch.setattr("burnish.compiler.run.preload", lambda *_: None)

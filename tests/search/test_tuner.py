@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from burnish.core.device import resolve_device
-from burnish.core.nouns import Candidate
+from burnish.core.nouns import Candidate, Outcome
 from burnish.judge.lease import Lease
 from burnish.search import tuner
 from burnish.search.tuner import Task, Tuner
+from burnish.store.database import Store
 
 from support.graphs import matmul_region, meta
 
@@ -88,3 +89,9 @@ def test_what_was_not_compiled_ahead_is_compiled_in_its_turn(problem, monkeypatc
     with closing(Tuner(Lease(torch.device("cpu")), 300)) as one:
         assert [outcome.winner.name for outcome in one.tune(tasks)] == ["number 0", "number 1"]
     assert all(task.builds for task in tasks)
+
+
+def test_another_process_may_store_an_outcome_between_two_looks(problem, monkeypatch):
+    answers = iter([None])
+    monkeypatch.setattr(Store, "outcome", lambda *_: next(answers, Outcome("another's")))
+    assert tune(problem, [candidate("right")])[0].winner.name == "right"

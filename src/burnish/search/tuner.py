@@ -80,14 +80,9 @@ class Tuner:
 
     def start(self, tasks: Sequence[Task]) -> None:
         """Begin compiling in the background, in the order given, as many as the budget could judge."""
-        unanswered = (
-            task for task in tasks if task.builds or (task.candidates and not self._store.outcome(*task.keys))
-        )
-        for task in islice(unanswered, math.ceil(max(self._budget_s - self.spent_s, 0) / _USUAL_TASK_S)):
-            if not task.builds:
-                self._executor = self._executor or Executor(self._lease.device, self.card)
-                kernels = [candidate for candidate in task.candidates if candidate.kind == "kernel"]
-                task.builds = {kernel: self._executor.build(task.problem, kernel) for kernel in kernels}
+        waiting = (task for task in tasks if task.builds or (task.candidates and not self._store.outcome(*task.keys)))
+        for task in islice(waiting, math.ceil(max(self._budget_s - self.spent_s, 0) / _USUAL_TASK_S)):
+            self._build(task)
 
     def tune(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
         """The outcome of each task, from the store if it has one."""
@@ -99,12 +94,19 @@ class Tuner:
             elif self.spent_s >= self._budget_s:
                 yield Outcome(_SPENT)
             else:
-                self.start(tasks[index:])
+                self._build(task)
+                self.start(tasks[index + 1 :])
                 yield self._timed(task)
 
     def close(self) -> None:
         if self._executor:
             self._executor.close()
+
+    def _build(self, task: Task) -> None:
+        if not task.builds:
+            self._executor = self._executor or Executor(self._lease.device, self.card)
+            kernels = [candidate for candidate in task.candidates if candidate.kind == "kernel"]
+            task.builds = {kernel: self._executor.build(task.problem, kernel) for kernel in kernels}
 
     def _clock(self) -> float:
         return time.monotonic() - self._lease.waited_s
