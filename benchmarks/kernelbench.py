@@ -3,7 +3,6 @@
 A kept baseline, a crash and a time-out each count as 1.0x.
 """
 
-import math
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -53,17 +52,21 @@ def over_any_baseline(row: Row) -> Row:
     return row | {"speedup": min([row["speedup"], *(ms / row["ms"] for ms in times if ms)])}
 
 
+def memory(rows: Sequence[Row]) -> str:
+    peaks = [(row.get("peak_bytes"), row.get("baseline", {}).get("peak_bytes")) for row in rows]
+    if not (peaks := list(filter(all, peaks))):
+        return "not recorded"
+    share = statistics.median(ours / theirs for ours, theirs in peaks)
+    return f"{share:.2f}x; at most {max(ours - theirs for ours, theirs in peaks) / 1e9:.1f} GB more"
+
+
 def figures(rows: Sequence[Row]) -> list[str]:
     ratios = [row["speedup"] for row in rows]
     improved = sum(row["status"] == "improved" for row in rows)
-    peaks = [(row.get("peak_bytes"), row.get("baseline", {}).get("peak_bytes")) for row in rows]
-    peaks = [(ours, theirs) for ours, theirs in peaks if ours and theirs]
-    share = statistics.median([ours / theirs for ours, theirs in peaks] or [math.nan])
-    most_gb = max((ours - theirs for ours, theirs in peaks), default=0) / 1e9
     return [
         f"{improved} of {len(rows)}",
         *(f"{summarize(ratios):.2f}x" for summarize in (statistics.geometric_mean, statistics.median, min)),
-        f"{share:.2f}x; at most {most_gb:.1f} GB more" if peaks else "not recorded",
+        memory(rows),
     ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import bars
-from kernelbench import PROBLEMS, at_least, number, report, table
+from kernelbench import PROBLEMS, at_least, number, report, table, uses
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -46,7 +46,7 @@ def grid(group: str) -> str:
 
 
 def is_algebra(row: dict[str, Any]) -> bool:
-    return any(region["winner"] == "reduce_through_linear" for region in row.get("regions", ()))
+    return uses(row, "reduce_through_linear")
 
 
 def level2_products() -> str:
