@@ -231,11 +231,21 @@ def test_inductor_takes_a_turn_for_each_timing_and_no_longer():
     def timed():
         held.append(threading.current_thread() in _holders.values())
 
-    with timing_within(lease.hold):
+    with timing_within(lease.hold, lease.paused):
         benchmarker.benchmark(timed, device="cpu", warmup=1, rep=1)
         assert held and all(held) and not _holders
     benchmarker.benchmark(timed, device="cpu", warmup=1, rep=1)
     assert not held[-1]
+
+
+def test_inductor_gives_up_the_card_while_it_compiles_a_setting(monkeypatch):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    lease = Lease(torch.device("cpu"))
+    monkeypatch.setattr(CachingAutotuner, "_precompile_config", lambda *_: bool(_holders))
+    with timing_within(lease.hold, lease.paused), lease.hold():
+        assert CachingAutotuner._precompile_config(None, None) is False
+        assert _holders
 
 
 def test_a_baseline_that_is_wrong_is_reported_and_not_returned():

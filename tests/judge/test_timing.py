@@ -66,6 +66,42 @@ def test_two_leases_on_one_device_take_turns():
     assert events == ["first", "second"] and first.held_s >= 0.2
 
 
+def test_a_pause_lets_another_in_and_is_not_counted_as_held():
+    first, second, events = Lease(torch.device("cpu")), Lease(torch.device("cpu")), []
+    inside = threading.Event()
+
+    def take_a_turn():
+        with second.hold():
+            inside.set()
+            time.sleep(1)
+            events.append("second")
+
+    with first.paused():  # without a turn there is nothing to give up
+        pass
+    with first.hold():
+        (thread := threading.Thread(target=take_a_turn)).start()
+        with first.paused():
+            assert inside.wait(60)
+        events.append("first")
+        with first.hold():  # it is the holder again, or this would wait for ever
+            pass
+    thread.join()
+    assert events == ["second", "first"] and first.held_s < second.held_s
+
+
+def test_a_brief_turn_passes_the_queue():
+    lease, had_turn = Lease(torch.device("cpu")), threading.Event()
+
+    def take_a_brief_turn():
+        with Lease(torch.device("cpu")).hold(brief=True):
+            had_turn.set()
+
+    with lease.marking("gate", alone=True):  # as the first in the queue does
+        (thread := threading.Thread(target=take_a_brief_turn)).start()
+        assert had_turn.wait(60)
+    thread.join()
+
+
 @pytest.mark.gpu
 def test_twice_the_work_takes_twice_the_time():
     x = torch.randn(4096, 4096, device="cuda")

@@ -86,7 +86,7 @@ class Contest:
         for each in [Permissions(freeze=permissions.freeze)] * permissions.is_lossy + [permissions]:
             self.baselines += self._compile(Plan(), each)
         if max_autotune:
-            with timing_within(self._lease.hold):
+            with timing_within(partial(self._lease.hold, brief=True), self._lease.paused):
                 self.baselines += self._compile(Plan(), permissions, max_autotune)
 
     @property

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 import burnish.core.recurrent_ops  # noqa: F401  (a region's source may name these ops, in any process that loads it)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Condition = Callable[[], AbstractContextManager[Any]]
 
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -314,7 +315,7 @@ def lower_only(
 
 
 def compile_within(
-    function: Callable[..., Any], backend: Callable[..., Any], *conditions: Callable[[], AbstractContextManager[Any]]
+    function: Callable[..., Any], backend: Callable[..., Any], *conditions: Condition
 ) -> Callable[..., Any]:
     """`torch.compile` at static shapes, with each condition in force while a frame of this function is compiled.
 
@@ -342,22 +343,31 @@ def compile_within(
 
 
 @contextmanager
-def timing_within(turn: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Inside, Inductor takes a turn whenever it times something: one for all the choices of an op."""
+def timing_within(turn: Condition, pause: Condition) -> Iterator[None]:
+    """Inside, Inductor takes a turn whenever it times something: one for all the choices of an op.
+
+    A kernel's first launch searches its settings, and that mostly compiles. Each compilation is in a pause.
+    """
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    def taking_turns(function: Callable[..., Any]) -> Callable[..., Any]:
+    def within(condition: Condition, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with turn():
+            with condition():
                 return function(*args, **kwargs)
 
         return call
 
-    timers = (AlgorithmSelectorCache, "autotune"), (benchmarker, "benchmark_gpu"), (benchmarker, "benchmark_cpu")
+    steps = [
+        (AlgorithmSelectorCache, "autotune", turn),
+        (benchmarker, "benchmark_gpu", turn),
+        (benchmarker, "benchmark_cpu", turn),
+        (CachingAutotuner, "_precompile_config", pause),
+    ]
     with ExitStack() as stack:
-        for owner, name in timers:
-            stack.enter_context(mock.patch.object(owner, name, taking_turns(getattr(owner, name))))
+        for owner, name, condition in steps:
+            stack.enter_context(mock.patch.object(owner, name, within(condition, getattr(owner, name))))
         yield
 
 
