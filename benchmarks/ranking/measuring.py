@@ -17,7 +17,7 @@ from random import Random
 from burnish.codegen.build import build, preload
 from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.render import render
-from burnish.codegen.matmul.space import tilings
+from burnish.codegen.matmul.space import all_tilings
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.core.device import Card, resolve_device
 from burnish.core.nouns import Candidate
@@ -74,7 +74,7 @@ class Campaign:
         for shape in itertools.chain(mixed, training):
             if shape in self._tables and shape not in shapes.HELD_OUT:
                 continue
-            space = tilings(shape.matmul, self._card)
+            space = all_tilings(shape.matmul, self._card)
             table = self._tables.setdefault(shape, Table(shape, self._card, software_versions(), len(space)))
             if not table.is_held_out:
                 yield table, sample(shape, space, self._card)
@@ -142,7 +142,7 @@ class Campaign:
 
 
 def sample(shape: Shape, space: Sequence[Tiling], card: Card) -> list[Tiling]:
-    """`space` is in the order of the estimate."""
+    """`space` starts with the estimate's favourites."""
     random = Random(str(shape))
 
     def wait_for(tiling: Tiling) -> float:

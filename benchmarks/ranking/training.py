@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from burnish.codegen.matmul.ranker import Model, Tree, described, kind_of
-from burnish.codegen.matmul.space import tilings
+from burnish.codegen.matmul.space import all_tilings
 from ranking.tables import Table
 
 DEPTHS, MOST_TREES, FOLDS = (2, 3, 4), 200, 5
@@ -36,7 +36,7 @@ class Samples:
         rows, errors, weights, shapes = [], [], [], []
         for index, table in enumerate(tables):
             times, matmul = table.times, table.shape.matmul
-            space = list(dict.fromkeys([*times, *tilings(matmul, table.card)]))
+            space = list(dict.fromkeys([*times, *all_tilings(matmul, table.card)]))
             for us, seen in zip(times.values(), described(matmul, space, table.card), strict=False):
                 rows.append(seen)
                 errors.append(math.log(us / seen["estimate_us"]))

@@ -13,7 +13,7 @@ import pytest
 from burnish.codegen.matmul import propose, ranker
 from burnish.codegen.matmul.estimate import estimate_us
 from burnish.codegen.matmul.ranker import Model
-from burnish.codegen.matmul.space import tilings
+from burnish.codegen.matmul.space import all_tilings, tilings
 from burnish.core.precision import Tf32
 from burnish.explore.strategies import STRATEGIES
 
@@ -38,7 +38,7 @@ def tables(bench, tmp_path_factory):
     path, random = tmp_path_factory.mktemp("ranker") / "rows.jsonl", Random(0)
     half = (shape for shape in bench.shapes.for_training() if shape.arithmetic == "bf16")
     for shape in (*bench.shapes.HELD_OUT[:2], *itertools.islice(half, 10)):
-        space, factor = tilings(shape.matmul, HOPPER), random.uniform(1, 3)
+        space, factor = all_tilings(shape.matmul, HOPPER), random.uniform(1, 3)
         table = bench.tables.Table(shape, HOPPER, "no software", len(space))
         results = {
             each: estimate_us(each.oriented(shape.matmul), each, HOPPER) * factor * slowdown(each)

@@ -52,6 +52,6 @@ def features(matmul: Matmul, tiling: Tiling, card: Card) -> dict[str, float]:
         # The settings
         "persistent": tiling.form == "persistent",
         **{name: getattr(tiling, name) for name in ("block_m", "block_n", "block_k", "stages", "splits")},
-        **{name: getattr(tiling, name) for name in ("swap", "stream")},
+        **{name: getattr(tiling, name) for name in ("swap", "stream", "pingpong", "in_thirds")},
     }
     return {name: float(value) for name, value in found.items()}

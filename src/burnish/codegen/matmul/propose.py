@@ -9,7 +9,7 @@ from burnish.codegen.matmul import match
 from burnish.codegen.matmul.ranker import ranking, shipped
 from burnish.codegen.matmul.reducing import with_reductions
 from burnish.codegen.matmul.render import render
-from burnish.codegen.matmul.space import SKINNY, is_skinny, tilings, variants
+from burnish.codegen.matmul.space import SKINNY, all_tilings, is_skinny, variants
 from burnish.codegen.matmul.spec import Matmul, describe
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.reduce import propose as reduction
@@ -65,9 +65,8 @@ def candidates_for_fewer_rows(nodes: Sequence[Node], tf32: Tf32, card: Card) -> 
 
 def _shortlist(matmul: Matmul, card: Card) -> list[Candidate]:
     """The best few of the usual tilings, and after them at most one of each kind of variant."""
-    others = variants(matmul, card)
-    chosen = _best_few(ranking(matmul, tilings(matmul, card), card, shipped()))
-    expected = ranking(matmul, [chosen[0], *others], card, shipped())
+    others, expected = variants(matmul, card), ranking(matmul, all_tilings(matmul, card), card, shipped())
+    chosen = _best_few({tiling: time for tiling, time in expected.items() if tiling not in others})
     best_of_kind: dict[object, Tiling] = {}
     for tiling, time in expected.items():
         if tiling in others and time < _variant_reach(matmul, tiling, card) * expected[chosen[0]]:

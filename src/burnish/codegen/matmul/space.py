@@ -52,6 +52,11 @@ def variants(matmul: Matmul, card: Card) -> list[Tiling]:
     return sorted(found, key=lambda tiling: estimate_us(matmul, tiling, card))
 
 
+def all_tilings(matmul: Matmul, card: Card) -> list[Tiling]:
+    """The usual ones, and then the variants."""
+    return [*tilings(matmul, card), *variants(matmul, card)]
+
+
 def is_skinny(m: int, n: int) -> bool:
     """Whether the transposed product is worth trying."""
     return m <= SKINNY < n
