@@ -27,6 +27,7 @@ from burnish.compiler.buckets.requests import Request
 from burnish.compiler.generation import find_step
 from burnish.core.device import resolve_device
 from burnish.judge.ceilings import measure_ceilings
+from burnish.judge.lease import Lease
 from burnish.judge.timing import Timer, speedup
 from burnish.judge.workload import Workload
 
@@ -56,11 +57,13 @@ def time_step(model: Any, fast: Any, step: Request, device: torch.device) -> dic
     with torch.no_grad(), Workload(model, step.args, step.kwargs) as workload:
         calls = {name: partial(workload.run, side) for name, side in sides.items()}
         replayed = {name: replays_a_graph(call, workload.reset) for name, call in calls.items()}
-        times, on_device = (Timer(device).race(calls, RACE_S, host, workload.reset) for host in (True, False))
+        with Lease(device).hold():
+            times, on_device = (Timer(device).race(calls, RACE_S, host, workload.reset) for host in (True, False))
+            bytes_per_s = measure_ceilings(device).bytes_per_s
     if device.type == "cuda" and not replayed["torch.compile"]:
         raise RuntimeError("The baseline did not run as a CUDA graph.")
     found, ms, device_ms = speedup(times["torch.compile"], times["burnish"]), medians(times), medians(on_device)
-    floor_ms = 1e3 * sum(each.nbytes for each in model.parameters()) / measure_ceilings(device).bytes_per_s
+    floor_ms = 1e3 * sum(each.nbytes for each in model.parameters()) / bytes_per_s
     floors = {"of_floor": floor_ms / ms["burnish"], "of_floor_on_device": floor_ms / device_ms["burnish"]}
     gain = {"speedup": found.ratio, "interval": [found.low, found.high]}
     return {**gain, "ms": ms, "device_ms": device_ms, "floor_ms": floor_ms, **floors}
@@ -92,8 +95,8 @@ def time_generation(model: Any, fast: Any, ids: torch.Tensor, step: Request, len
         generate(max_new_tokens=WARM_UP_CALLS + 1)
     timer, times = Timer(ids.device), {key: list[float]() for key in itertools.product(sides, (1, NEW_TOKENS))}
     before = burnish.explain(fast).to_dict()["calls"]["tuned"]
-    for _ in range(GENERATIONS):
-        for (side, count), samples in times.items():
+    with Lease(ids.device).hold():
+        for (side, count), samples in [*times.items()] * GENERATIONS:
             samples.append(timer.once(partial(sides[side], max_new_tokens=count)).device_ms)
     if (tuned := burnish.explain(fast).to_dict()["calls"]["tuned"] - before) != GENERATIONS * (NEW_TOKENS - 1):
         raise RuntimeError(f"{tuned} of {GENERATIONS * (NEW_TOKENS - 1)} tokens took the tuned step.")

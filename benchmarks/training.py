@@ -24,6 +24,7 @@ from models import append, rows_in
 
 import burnish
 from burnish.core.device import resolve_device
+from burnish.judge.lease import Lease
 from burnish.judge.memory import PeakMemory
 from burnish.judge.timing import Timer, speedup
 
@@ -99,11 +100,12 @@ def time_step(name: str, device: torch.device, tiny: bool, budget: float) -> dic
     steps, peaks = {side: partial(step, each, optimizer, call) for side, each in sides.items()}, {}
     for side, run in steps.items():
         run()  # compiles, and makes the optimizer's state
-        with PeakMemory(device) as peak:
+        with Lease(device).hold(), PeakMemory(device) as peak:
             for _ in range(WARM_UP_STEPS - 1):
                 run()
         peaks[side] = peak.nbytes
-    times = Timer(device).race(steps, 0 if tiny else RACE_S)
+    with Lease(device).hold():
+        times = Timer(device).race(steps, 0 if tiny else RACE_S)
     ms = {side: statistics.median(each) for side, each in times.items()}
     best = min(ms.keys() - {"burnish"}, key=ms.__getitem__)
     found, report = speedup(times[best], times["burnish"]), burnish.explain(fast).to_dict()
@@ -130,7 +132,8 @@ def loss_curves(device: torch.device, tiny: bool, budget: float) -> dict[str, An
         runs_as[name] = burnish.explain(fast).to_dict()["runs_as"]
         for side, model in {"eager": plain, "burnish": fast}.items():
             optimizer = adamw(model, 3e-4)
-            curves[f"{side} {name}"] = [float(step(model, optimizer, call)) for call in calls]
+            with Lease(device).hold():
+                curves[f"{side} {name}"] = [float(step(model, optimizer, call)) for call in calls]
     pairs = [("burnish bf16", "eager bf16"), ("burnish fp32", "eager fp32"), ("eager bf16", "eager fp32")]
     distances = {
         f"{one} from {other}": statistics.mean(abs(a - b) for a, b in zip(curves[one], curves[other], strict=True))

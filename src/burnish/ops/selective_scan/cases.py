@@ -10,7 +10,7 @@ from burnish.ops.declaration import Case, Sampler
 Arguments = dict[str, Any]
 
 
-def _layer(
+def layer(
     batch: int, dim: int, length: int, states: int = 16, dtype: torch.dtype = torch.bfloat16
 ) -> Callable[[Sampler], Arguments]:
     """As a Mamba layer calls it when new: step sizes from 0.001 to 0.1, and rates from -1 to -states."""
@@ -55,7 +55,7 @@ def _strided(sample: Sampler) -> Arguments:
 
 def _forgetful(sample: Sampler) -> Arguments:
     """Each step keeps at most a thousandth of the state, and one is so long that its exponential overflows."""
-    arguments = _layer(1, 2, 19, 2, torch.float32)(sample)
+    arguments = layer(1, 2, 19, 2, torch.float32)(sample)
     arguments["delta"] = sample.uniform(0.9, 1.1, 1, 2, 19)
     arguments["delta"][0, 0, 5] = 100
     return arguments | {"A": sample.uniform(-9, -7, 2, 2), "delta_bias": None}
@@ -64,22 +64,22 @@ def _forgetful(sample: Sampler) -> Arguments:
 _BATCHED = ("u", "delta", "B", "C", "z")
 
 CASES = {
-    "odd": Case(_layer(2, 2, 35, 3, torch.float32)),
-    "half": Case(_layer(1, 1, 18, 16)),
-    "one_step": Case(_layer(1, 5, 1, 1, torch.float32)),
+    "odd": Case(layer(2, 2, 35, 3, torch.float32)),
+    "half": Case(layer(1, 1, 18, 16)),
+    "one_step": Case(layer(1, 5, 1, 1, torch.float32)),
     "grouped": Case(_bare(2, 6, 5, B=(2, 2, 2, 5), C=(2, 3, 2, 5), dtype=torch.float16)),
     "constant_B": Case(_bare(1, 4, 17, B=(4, 2), C=(1, 2, 2, 17))),
     "constant": Case(_bare(2, 2, 17, B=(2, 2), C=(2, 2))),
     "strided": Case(_strided),
     "forgetful": Case(_forgetful),
-    "no_steps": Case(_layer(2, 3, 0, 2)),
-    "no_batch": Case(_layer(0, 3, 4, 2)),
-    "length_128": Case(_layer(32, 1536, 128), "model"),
-    "length_512": Case(_layer(16, 1536, 512), "model"),
-    "length_2k": Case(_layer(4, 2048, 2048), "model", batched=_BATCHED),
-    "length_8k": Case(_layer(1, 2048, 8192), "model"),
-    "length_16k": Case(_layer(1, 1536, 16384), "model"),
-    "ragged_fp32": Case(_layer(2, 1536, 1001, dtype=torch.float32), "model"),
-    "states_64": Case(_layer(2, 1024, 1024, 64), "model"),
-    "states_257": Case(_layer(1, 2, 16, 257), "beyond"),
+    "no_steps": Case(layer(2, 3, 0, 2)),
+    "no_batch": Case(layer(0, 3, 4, 2)),
+    "length_128": Case(layer(32, 1536, 128), "model"),
+    "length_512": Case(layer(16, 1536, 512), "model"),
+    "length_2k": Case(layer(4, 2048, 2048), "model", batched=_BATCHED),
+    "length_8k": Case(layer(1, 2048, 8192), "model"),
+    "length_16k": Case(layer(1, 1536, 16384), "model"),
+    "ragged_fp32": Case(layer(2, 1536, 1001, dtype=torch.float32), "model"),
+    "states_64": Case(layer(2, 1024, 1024, 64), "model"),
+    "states_257": Case(layer(1, 2, 16, 257), "beyond"),
 }
