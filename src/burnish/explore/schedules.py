@@ -12,6 +12,7 @@ from burnish.codegen.attention import propose as attention
 from burnish.codegen.conv import match as conv_match
 from burnish.codegen.conv import propose as conv
 from burnish.codegen.matmul import propose as matmul
+from burnish.codegen.matmul import space
 from burnish.codegen.pool import propose as pool
 from burnish.codegen.recurrent import propose as recurrent
 from burnish.codegen.reduce import propose as reduction
@@ -48,7 +49,7 @@ class Schedules:
         if site.template is matmul.TEMPLATE:
             product = matmul.describe(nodes, Tf32.PRODUCTS in tf32)
             render, faults = partial(matmul.render, product, card=card), partial(_matmul_faults, product, card)
-            found = cls("matmul", matmul.tilings(product, card), render, faults)
+            found = cls("matmul", space.tilings(product, card), render, faults)
         elif site.template is attention.TEMPLATE and (heads := attention.describe(nodes, Tf32.PRODUCTS in tf32)):
             found = cls("attention", attention.tilings(heads, card), partial(attention.render, heads, card=card))
         elif site.template is conv.TEMPLATE:

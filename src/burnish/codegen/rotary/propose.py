@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 
 from burnish.codegen.matmul import propose as matmul
+from burnish.codegen.matmul import space
 from burnish.codegen.matmul.spec import Matmul
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.rendering import environment
@@ -45,7 +46,7 @@ def tilings(spec: Matmul, card: Card) -> list[Tiling]:
     """Those whose epilogue has both columns of each pair, the best few of each form."""
     most = spec.run if spec.run == 2 * WIDEST_PAIR else math.inf  # two of the widest runs in a tile spill
     forms: dict[str, list[Tiling]] = {}
-    for each in matmul.tilings(spec, card):
+    for each in space.tilings(spec, card):
         if spec.run <= each.block_n <= most and not each.swap and each.splits == 1:
             forms.setdefault(each.form, []).append(each)
     return [each for found in forms.values() for each in found[:_MOST_OF_A_FORM]]
