@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).with_name("written")
-REGIONS = {"keypoints": "max_pool2d", "latent_attention": "attention", "video_stem": "conv"}  # a word of the title
+REGIONS = {"keypoints": "max_pool2d", "latent_attention": "attention", "long_filter": "conv"}  # a word of the title
 
 
 def burnish(*words: object) -> Any:
