@@ -17,6 +17,7 @@ from burnish.core.nouns import Candidate
 from burnish.core.precision import Tf32
 from burnish.judge.checks import Trial
 from burnish.judge.inputs import draw
+from burnish.judge.tolerance import floor
 
 from support import interpreter
 from support.convolutions import EPILOGUES, assert_accepted, random_region, region
@@ -57,6 +58,28 @@ def test_weights_that_do_not_fit_are_streamed(device):
     ring, stages = (int(re.search(rf" {name} = (\d+)", candidate.source)[1]) for name in ("RING", "STAGES"))
     assert ring < stages
     assert_accepted(found, candidate, device)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "settings"),
+    [
+        (meta(1, 3, 3, 7, 30), meta(16, 3, 3, 7, 7), {}),
+        (meta(1, 32, 2, 3, 6), meta(32, 24, 5, 5, 5), {"transposed": True, "stride": 2, "padding": 2}),
+    ],
+)
+def test_a_long_sum_keeps_float32_s_accuracy_in_legs(x, weight, settings, device):
+    found = region(x, weight, **settings)
+    fusion, inputs = match.of_region(found.nodes), draw(found.problem.inputs, "positive", torch.device("cpu"))
+    offered, exact = (
+        space.promising(fusion, "tf32x3", TWO_SMS, 2),
+        found.problem.load()(*(each.double() for each in inputs)),
+    )
+
+    def error(layout):
+        (result,) = interpreter.run(Candidate(str(layout), "kernel", render(fusion, layout, TWO_SMS)), inputs, device)
+        return (result - exact[0]).norm() / exact[0].norm()
+
+    assert max(map(error, offered)) < floor(torch.float32) < error(replace(offered[0], leg_steps=0))
 
 
 @pytest.mark.parametrize("hazard", ["none", "outliers", "a dim corner", "NaN", "a dim weight", "a dead channel"])

@@ -205,6 +205,19 @@ struct Tf32 {
     operator float() const { return __uint_as_float(bits & 0xffffe000u); }
 };
 
+// About as Hopper adds: each term keeps 25 bits below the largest one's first, and the sum is cut to float32's 24.
+template <int COUNT> float truncated_sum(const float (&terms)[COUNT]) {
+    uint32 largest = 0;
+    float plain = 0;
+    for (float term : terms) largest = std::max(largest, __float_as_uint(term) & 0x7f800000u), plain += term;
+    if (largest < 26u << 23 || largest == 0x7f800000u) return plain;
+    const double unit = __uint_as_float(largest - (25u << 23)), per_unit = 1 / unit;
+    long long units = 0;
+    for (float term : terms) units += (long long)(term * per_unit);
+    const float nearest = units * unit;
+    return std::abs(nearest) > std::abs(units * unit) ? std::nextafter(nearest, 0.f) : nearest;
+}
+
 template <int COUNT> void multiply(float (&sums)[COUNT], uint32 a, uint32 b) {
     fibers[threadIdx.x].products.back().push_back([&sums, a, b] {
         const auto piece = [](uint32 operand, int row, int half) {
@@ -212,12 +225,15 @@ template <int COUNT> void multiply(float (&sums)[COUNT], uint32 a, uint32 b) {
             if (at + 16 > shared_size) fail("an operand leaves shared memory");
             return (const OPERAND*)(shared_memory + at);
         };
-        EACH(i, COUNT) EACH(half, 2) {
-            const OPERAND* row = piece(a, threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8, half);
-            const OPERAND* column = piece(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, half);
-            float sum = 0;
-            EACH(k, int(16 / sizeof(OPERAND))) sum += float(row[k]) * float(column[k]);
-            sums[i] += sum;
+        constexpr int WIDTH = 16 / sizeof(OPERAND);
+        EACH(i, COUNT) {
+            float terms[2 * WIDTH + 1] = {sums[i]};
+            EACH(half, 2) {
+                const OPERAND* row = piece(a, threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8, half);
+                const OPERAND* column = piece(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, half);
+                EACH(k, WIDTH) terms[1 + half * WIDTH + k] = float(row[k]) * float(column[k]);
+            }
+            sums[i] = truncated_sum(terms);
         }
     });
 }

@@ -131,6 +131,8 @@ class Layout:
     block_c: int
     crew: Crew
     shared_limit: int
+    leg_steps: int = 0
+    """Instructions on large terms after which `tf32x3` parks its sums in shared memory. With 0 it never does."""
 
     @property
     def width(self) -> int:
@@ -200,6 +202,12 @@ class Layout:
         return self.chunks * math.prod(cut.length for cut in self.cuts)
 
     @property
+    def chain(self) -> int:
+        """The most instructions that add large terms to one output, each of which truncates."""
+        taps = math.prod(max(map(len, cut.offsets)) for cut in self.cuts)
+        return cdiv(taps * cdiv(self.geometry.channels_in, self.width), 2)
+
+    @property
     def row_pitch(self) -> int:
         """Of the sums in shared memory. Four rows of 8 floats, as a warp holds them, then lie in distinct banks."""
         return self.columns | 8
@@ -259,7 +267,8 @@ class Layout:
         cuts = self.cuts[-len(self.geometry.axes) :]
         box = "x".join(str(cut.box) for cut in cuts)
         cell = "x".join(f"{cut.span}" if cut.members == cut.span else f"({cut.span})" for cut in cuts)
-        return f"patch {self.arithmetic} c{self.block_c} {box} of {cell} w{self.crew.loading}+{self.crew.finishing}"
+        crew = f"w{self.crew.loading}+{self.crew.finishing}"
+        return f"patch {self.arithmetic} c{self.block_c} {box} of {cell} {crew}" + " legs" * bool(self.leg_steps)
 
 
 @dataclass(frozen=True)

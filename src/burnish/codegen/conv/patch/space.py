@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +16,9 @@ from burnish.core.device import Card
 
 CREWS = (Crew(8, 8), Crew(4, 4))
 """The first hides more latency. The second has the registers for a product of 256 columns in one instruction."""
+
+LEG_STEPS = 14  # on positive inputs, a chain of so many truncations is still within float32's tolerance
+_LONGEST_CHAIN = 30  # up to which a kernel without legs may pass, where cuDNN errs enough itself
 
 _MOST_COLUMNS = 256  # over all passes of a round: 128 sums a thread
 _MOST_STEPS = 4096  # their table then fills a quarter of constant memory
@@ -93,7 +97,11 @@ def layouts(fusion: Fusion, arithmetic: Arithmetic, crew: Crew, card: Card) -> l
 
 def promising(fusion: Fusion, arithmetic: Arithmetic, card: Card, count: int) -> list[Layout]:
     large, small = (layouts(fusion, arithmetic, crew, card) for crew in CREWS)
-    return large[: count - 1] + small[:1]
+    found = large[: count - 1] + small[:1]
+    if arithmetic != "tf32x3" or not found or found[0].chain <= LEG_STEPS:
+        return found
+    in_legs = [replace(each, leg_steps=LEG_STEPS) for each in found]
+    return in_legs if found[0].chain > _LONGEST_CHAIN else found + in_legs[-1:]
 
 
 def _cuts(axes: Sequence[Axis], cells: Sequence[tuple[int, bool]], box: Sequence[int]) -> tuple[Cut, Cut, Cut]:
