@@ -39,7 +39,7 @@ from burnish.codegen.build import preload
 from burnish.compiler.joint import splice_references
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.device import Card, resolve_device
 from burnish.core.errors import summarize
 from burnish.core.nouns import Candidate
@@ -128,7 +128,7 @@ def regions_of(case: Case, device: torch.device) -> list[Region]:
     with FakeTensorMode():
         fakes = [torch.empty(shape, dtype=case.dtype, device=device) for shape in case.shapes]
     with torch.autograd.set_multithreading_enabled(False):
-        graph = torch_api.trace(function, fakes)
+        graph = inductor_api.trace(function, fakes)
     if not case.backward:
         return [site.regions[0] for site in partition(graph, Tf32.NONE)]
     graph.find_nodes(op="placeholder")[0].name = "tangents"

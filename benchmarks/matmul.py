@@ -22,7 +22,7 @@ from burnish.codegen.build import preload
 from burnish.codegen.matmul import propose
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.device import Card, resolve_device
 from burnish.core.nouns import Candidate, Problem
 from burnish.core.precision import Tf32
@@ -51,9 +51,9 @@ def region_of(group: str, m: int, n: int, k: int) -> Region:
     with FakeTensorMode():
         x, first, second = (torch.empty(rows, k, dtype=dtype) for rows in (m, n, n))
     if group == "swiglu":
-        graph = torch_api.trace(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), [x, first, second])
+        graph = inductor_api.trace(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), [x, first, second])
     else:
-        graph = torch_api.trace(F.linear, [x, first])
+        graph = inductor_api.trace(F.linear, [x, first])
     return partition(graph, Tf32.NONE)[0].regions[0]
 
 
@@ -63,7 +63,7 @@ def baselines(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
     weight = torch.cat([each.T for each in weights]).T
     activate = None
     if len(weights) == 2:
-        activate = torch_api.compile_function(lambda y: (F.silu(y.chunk(2, 1)[0]) * y.chunk(2, 1)[1],), [x @ weight])
+        activate = inductor_api.compile_function(lambda y: (F.silu(y.chunk(2, 1)[0]) * y.chunk(2, 1)[1],), [x @ weight])
 
     def run(library: str) -> object:
         torch.backends.cuda.preferred_blas_library(library)

@@ -22,7 +22,7 @@ import burnish
 from burnish.codegen import triton_api
 from burnish.codegen.attention import propose
 from burnish.compiler.partition import partition
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.device import Card, resolve_device
 from burnish.core.graphs import inputs_of
 from burnish.core.precision import Tf32
@@ -102,7 +102,7 @@ def generated_forwards(tensors: list[torch.Tensor], card: Card) -> dict[str, Any
 
     with FakeTensorMode():
         fakes = [TensorSpec.of(each).empty(each.device) for each in tensors]
-    graph = torch_api.trace(plain, fakes)
+    graph = inductor_api.trace(plain, fakes)
     (nodes,) = (site.regions[0].nodes for site in partition(graph, Tf32.NONE) if site.template is propose.TEMPLATE)
     known = dict(zip(graph.find_nodes(op="placeholder"), tensors, strict=True))
 

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from burnish.codegen.matmul.spec import Matmul, describe
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.precision import Tf32
 
 ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 197, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
@@ -49,7 +49,7 @@ class Shape:
             "swiglu": (lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), [x, first, second]),
         }[self.op]
         tf32 = Tf32.PRODUCTS if self.arithmetic == "tf32" else Tf32.NONE
-        return partition(torch_api.trace(function, inputs), tf32)[0].regions[0]
+        return partition(inductor_api.trace(function, inputs), tf32)[0].regions[0]
 
     @cached_property
     def matmul(self) -> Matmul:

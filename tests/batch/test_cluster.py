@@ -100,14 +100,14 @@ for given, device, cause in [
     ("local", "cpu", "HOST:PORT"), (f"ray://{address}", "cpu", "HOST:PORT"), ("", "cpu", "HOST:PORT"),
     ("127.0.0.1:9", "cpu", "No Ray cluster answers"), (address, "cuda:1", "assigns the GPUs"),
 ]:
-    with pytest.raises(BurnishError, match=cause), joined(Order(given, device, []), "json", 1, True, print):
+    with pytest.raises(BurnishError, match=cause), joined(Order(given, device, []), dict, 1, True, print):
         pass
 
 GPU = "__import__('time').sleep(0.5) or __import__('os').environ['CUDA_VISIBLE_DEVICES']"
 STORE = "{'store': __import__('os').environ['BURNISH_HOME']}"
 with connected(address) as ray:
     with closing(Cluster(ray, dict, False, print)) as cluster, ThreadPoolExecutor(2) as threads:
-        cluster.take_seats("json", "GPU", 1)
+        cluster.take_seats(dict, "GPU", 1)
         while len(gpus := set(threads.map(lambda _: cluster.call(eval, GPU, timeout=60), range(2)))) < 2:
             pass
         assert (cluster.width, gpus) == (2, {"0", "1"})
@@ -117,7 +117,7 @@ with connected(address) as ray:
         assert cluster.call(os.getpid, timeout=60) != cluster.call(os.getpid, timeout=60)
     with closing(Cluster(ray, partial(eval, STORE), True, print)) as cluster:
         with pytest.raises(BurnishError, match="no worker left.*left out: its store is .*store, and here"):
-            cluster.take_seats("json", "CPU", 1)
+            cluster.take_seats(dict, "CPU", 1)
 """
 
 

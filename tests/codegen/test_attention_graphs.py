@@ -10,9 +10,9 @@ import transformers
 from burnish.codegen.attention.spec import describe
 from burnish.compiler.capture import capture
 from burnish.compiler.stitch import stitch
+from burnish.core.inductor_api import copy_module
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
 

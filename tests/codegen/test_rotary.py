@@ -11,9 +11,9 @@ from burnish.compiler.capture import capture
 from burnish.compiler.partition import partition
 from burnish.compiler.stitch import stitch
 from burnish.core.device import Card
+from burnish.core.inductor_api import copy_module
 from burnish.core.nouns import Candidate, Plan
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
 

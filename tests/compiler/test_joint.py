@@ -16,9 +16,9 @@ from burnish.compiler.regions import Region
 from burnish.compiler.stitch import stitch
 from burnish.compiler.variants import Variant
 from burnish.core.device import Card
+from burnish.core.inductor_api import copy_module
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
 

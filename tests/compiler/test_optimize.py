@@ -20,9 +20,9 @@ from burnish.compiler.partition import Site, partition
 from burnish.compiler.rules import Rewrite, find_rewrites
 from burnish.compiler.stitch import stitch
 from burnish.compiler.variants import Variant
+from burnish.core.inductor_api import timing_within
 from burnish.core.nouns import Outcome, Verdict
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import timing_within
 from burnish.judge.lease import Lease, _holders
 from burnish.judge.workload import Workload
 from burnish.search.tuner import Tuner
@@ -260,7 +260,7 @@ def test_a_baseline_that_is_wrong_is_reported_and_not_returned():
 
 
 def test_a_model_that_inductor_cannot_compile_stays_eager(monkeypatch):
-    monkeypatch.setattr("burnish.core.torch_api.compile_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr("burnish.core.inductor_api.compile_graph", lambda *_: 1 / 0)
     model, x = pooled()
     fast, report = optimize(model, (x,))
     assert report["runs_as"] == "eager" and "ZeroDivisionError" in report["sides"][1]["rejected"]

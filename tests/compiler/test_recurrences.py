@@ -17,10 +17,10 @@ from burnish.compiler.dropin import dropin, plain_forward
 from burnish.compiler.recurrences import lifting
 from burnish.compiler.regions import Region
 from burnish.compiler.variants import Variant
+from burnish.core.dynamo_api import compile_within
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.recurrent_ops import OPS
-from burnish.core.torch_api import compile_within
 from burnish.judge.checks import Trial
 from burnish.judge.inputs import draw
 from burnish.judge.lease import Lease
@@ -158,7 +158,7 @@ class Looped(nn.Module):
 
 
 def test_a_long_loop_keeps_eager_and_the_report_says_why(monkeypatch):
-    monkeypatch.setattr("burnish.core.torch_api.compile_graph", lambda *_: pytest.fail("Inductor was called"))
+    monkeypatch.setattr("burnish.core.inductor_api.compile_graph", lambda *_: pytest.fail("Inductor was called"))
     model, x = Looped(), torch.randn(3000, 2, 4)
     fast = burnish.optimize(model, (x,), progress=False)
     report = burnish.explain(fast).to_dict()

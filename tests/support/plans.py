@@ -9,9 +9,9 @@ from burnish.compiler.capture import capture
 from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.partition import partition
 from burnish.compiler.stitch import stitch
+from burnish.core.inductor_api import copy_module
 from burnish.core.nouns import Candidate, Outcome, Plan, Verdict
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
 from burnish.search.tuner import Tuner

@@ -7,9 +7,9 @@ from burnish.compiler.audit import audit
 from burnish.compiler.capture import capture
 from burnish.compiler.library import find_ops
 from burnish.compiler.stitch import stitch
+from burnish.core.inductor_api import copy_module, trace
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
-from burnish.core.torch_api import copy_module, trace
 from burnish.judge.checks import check_on_drawn_inputs
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload

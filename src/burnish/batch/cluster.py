@@ -47,8 +47,10 @@ class Order:
 
 
 @contextmanager
-def joined(order: Order, module: str, jobs: int, reuse: bool, progress: Progress) -> Iterator["Cluster"]:
-    """Its workers have `module` imported, and a device like this machine's, since figures are never mixed."""
+def joined(
+    order: Order, preload: Callable[[], object], jobs: int, reuse: bool, progress: Progress
+) -> Iterator["Cluster"]:
+    """Its workers have called `preload`, and a device like this machine's, since figures are never mixed."""
     if ":" in order.device:
         raise BurnishError(f"With --ray, the cluster assigns the GPUs. Write --device cuda, not {order.device}.")
     kind = resolve_device(order.device).type
@@ -60,7 +62,7 @@ def joined(order: Order, module: str, jobs: int, reuse: bool, progress: Progress
             )
         facts = partial(_facts, kind, sorted({path.absolute() for path in order.files}))
         with closing(Cluster(ray, facts, reuse, progress)) as cluster:
-            cluster.take_seats(module, "GPU" if kind == "cuda" else "CPU", jobs)
+            cluster.take_seats(preload, "GPU" if kind == "cuda" else "CPU", jobs)
             yield cluster
 
 
@@ -132,7 +134,7 @@ class Cluster:
         self._last_loss, self._asking = "", 0
         self._changed = threading.Condition()
 
-    def take_seats(self, module: str, kind: Literal["GPU", "CPU"], jobs: int) -> None:
+    def take_seats(self, preload: Callable[[], object], kind: Literal["GPU", "CPU"], jobs: int) -> None:
         """`jobs` on each GPU, or on each node's CPU. Returns when one is ready. The others join as they become so."""
         ray, ours = self._ray, self._facts()
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
@@ -143,7 +145,7 @@ class Cluster:
             needs = {"num_cpus": 0} | {f"num_{kind.lower()}s": share}
             seat = ray.remote(Seat).options(**needs, scheduling_strategy=on_node(node["NodeID"], soft=False))
             for _ in range(devices * jobs):
-                actor = seat.remote(module, os.environ.get("OMP_NUM_THREADS"))
+                actor = seat.remote(pickle.dumps(preload), os.environ.get("OMP_NUM_THREADS"))
                 self._members.append(_Member(node["NodeManagerHostname"], actor))
         if not self._members:
             raise BurnishError(f"The Ray cluster has no node with a {kind}. Add one with `ray start --address`.")

@@ -10,7 +10,7 @@ from burnish.batch.cluster import Order
 from burnish.batch.results import Row
 from burnish.batch.single import Settings, optimize_file
 from burnish.codegen import triton_api
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.device import resolve_device
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
@@ -73,7 +73,7 @@ def totals(rows: Sequence[Row]) -> Row:
 
 def _preload(has_gpu: bool) -> None:
     """What takes seconds in every process. Unpickling this function has imported PyTorch."""
-    torch_api.import_compiler(has_gpu)
+    inductor_api.import_compiler(has_gpu)
     triton_api.hash_installation()
 
 

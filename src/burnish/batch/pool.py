@@ -10,7 +10,7 @@ from queue import LifoQueue
 from burnish.batch import results
 from burnish.batch.cluster import Cluster, Order, joined
 from burnish.batch.results import Key, Row
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.progress import Progress
 from burnish.judge.workers import Worker, Zygote
 
@@ -87,7 +87,7 @@ def _local(rows: int, preload: Callable[[], None], jobs: int, reuse: bool) -> It
 
 @contextmanager
 def _remote(order: Order, preload: Callable[[], None], jobs: int, reuse: bool, progress: Progress) -> Iterator[_Crew]:
-    with joined(order, getattr(preload, "func", preload).__module__, jobs, reuse, progress) as cluster:
+    with joined(order, preload, jobs, reuse, progress) as cluster:
         yield cluster.width, lambda job: job(cluster)
 
 
@@ -95,4 +95,4 @@ def share_cores(jobs: int) -> None:
     """For a worker to call before it compiles."""
     if jobs > 1:
         threads = os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the jobs fill the cores already
-        torch_api.compile_on(int(threads))
+        inductor_api.compile_on(int(threads))

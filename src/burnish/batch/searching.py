@@ -1,5 +1,6 @@
 """`burnish search` for a file or a region, `burnish.reward`, and the files that they write."""
 
+import importlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -65,7 +66,8 @@ def search_problem(
     with ExitStack() as stack:
         if ray is not None:
             order = Order(ray, device, [] if isinstance(subject, RegionSubject) else [Path(problem)])
-            cluster = stack.enter_context(joined(order, __name__, jobs, True, progress))
+            preload = partial(importlib.import_module, __name__)
+            cluster = stack.enter_context(joined(order, preload, jobs, True, progress))
             panel = Panel(partial(_judge_on, cluster, jobs, subject), cluster.width)
         result = search(subject, method, progress, panel)
     if out is not None and result.best:

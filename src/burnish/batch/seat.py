@@ -1,6 +1,5 @@
 """What a Ray actor does with its device. Work runs in forked processes, so the actor survives a crash or a hang."""
 
-import importlib
 import os
 import pickle
 from functools import partial
@@ -12,11 +11,11 @@ from burnish.judge.workers import Worker, WorkerError, Zygote
 class Seat:
     """Calls come and go as bytes, so that the actor itself never imports PyTorch."""
 
-    def __init__(self, module: str, threads: str | None) -> None:
+    def __init__(self, preload: bytes, threads: str | None) -> None:
         # Ray holds OpenMP to an actor's share of the cores, which would make a CPU's times unlike those without Ray.
         self._environment = {name: text for name, text in os.environ.items() if name != "OMP_NUM_THREADS"}
         self._environment |= {"OMP_NUM_THREADS": threads} if threads else {}
-        self._zygote = Zygote(partial(importlib.import_module, module), self._environment)
+        self._zygote = Zygote(partial(_call, preload), self._environment)
         self._worker = Worker(self._zygote, self._environment)
 
     def ping(self) -> None:
@@ -34,6 +33,10 @@ class Seat:
             if not reuse:
                 self._worker.close()
                 self._worker = Worker(self._zygote, self._environment)
+
+
+def _call(function: bytes) -> None:
+    pickle.loads(function)()
 
 
 def _perform(request: bytes) -> bytes:

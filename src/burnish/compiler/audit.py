@@ -8,7 +8,7 @@ import torch
 from burnish.compiler.capture import CapturedGraph
 from burnish.compiler.regions import Region
 from burnish.compiler.stitch import replace, rounds
-from burnish.core import source, torch_api
+from burnish.core import inductor_api, source
 from burnish.core.errors import summarize
 from burnish.core.graphs import value
 from burnish.core.nouns import Candidate, Forward, Plan
@@ -21,7 +21,7 @@ def audit(graphs: Sequence[CapturedGraph], plan: Plan, tf32: Tf32, passed: Conta
     """The fault of each winner that fails anywhere in the model, by its problem's key. Those `passed` are skipped."""
     faults: dict[str, str] = {}
     for captured in graphs:
-        module = torch_api.copy_module(captured.module)
+        module = inductor_api.copy_module(captured.module)
         for placed in rounds(module.graph, plan, tf32):
             if unchecked := [each for each in placed if each[0].problem.key not in passed]:
                 # The graph has autocast's casts in it already.

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from burnish.compiler.optimize import optimize
 from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError
 from burnish.compiler.runtime import runtime_of
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.errors import BurnishError
 from burnish.core.progress import Progress
 
@@ -35,10 +35,10 @@ def backend(
         warnings.warn(
             "This graph needs gradients, so Inductor compiles it. For inference use torch.no_grad().", stacklevel=1
         )
-        return torch_api.compile_graph(module, inputs)
+        return inductor_api.compile_graph(module, inputs)
 
     optimized: list[Callable[..., Any]] = []
-    graph = torch_api.copy_module(module)
+    graph = inductor_api.copy_module(module)
 
     def run(*args: Any) -> Any:
         if not optimized:

@@ -11,7 +11,7 @@ from burnish.compiler.dropin import dropin, plain_forward
 from burnish.compiler.joint import cut_out_attention
 from burnish.compiler.permissions import NONE, Permissions
 from burnish.compiler.recurrences import LoopWatch, UnrolledLoopError, lifting
-from burnish.core import torch_api
+from burnish.core import dynamo_api, inductor_api
 from burnish.core.task import Model
 from burnish.judge.lease import Lease
 from burnish.judge.workload import Workload
@@ -43,7 +43,7 @@ def capture(workload: Workload, lease: Lease, permissions: Permissions = NONE) -
 
 @contextmanager
 def capturing(
-    model: Model, lease: Lease, permissions: Permissions, compiler: Callable[..., Any] = torch_api.compile_within
+    model: Model, lease: Lease, permissions: Permissions, compiler: Callable[..., Any] = dynamo_api.compile_within
 ) -> Iterator[Callable[[Workload], Capture]]:
     """For several calls of one model, which share their graphs as far as `compiler` lets them."""
     graphs: dict[int, CapturedGraph] = {}
@@ -56,9 +56,9 @@ def capturing(
     lowered: list[Callable[..., Any]] = []
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        breaks.extend(filter(None, [torch_api.break_after(module)]))
+        breaks.extend(filter(None, [dynamo_api.break_after(module)]))
         index = len(lowered)
-        lowered.append(torch_api.lower_only(module, inputs, record, cut_out_attention))
+        lowered.append(inductor_api.lower_only(module, inputs, record, cut_out_attention))
 
         def run(*args: Any) -> Any:
             with lease.hold():
@@ -71,7 +71,7 @@ def capturing(
     def capture_call(workload: Workload) -> Capture:
         before = len(lowered)
         try:
-            with torch_api.graph_breaks() as unplaced:
+            with dynamo_api.graph_breaks() as unplaced:
                 workload.run(dropin(model, forward))
             breaks.extend([reason for reason in unplaced if not any(placed.startswith(reason) for placed in breaks)])
             return Capture(list(graphs.values()), list(dict.fromkeys(breaks)), traced=len(lowered) - before)

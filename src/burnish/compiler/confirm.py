@@ -14,10 +14,10 @@ from burnish.compiler.kernel_ops import recording_calls
 from burnish.compiler.permissions import Permissions
 from burnish.compiler.planning import Entry, Planner
 from burnish.compiler.variants import Variant
+from burnish.core.inductor_api import timing_within
 from burnish.core.nouns import Plan, Speedup
 from burnish.core.progress import Progress
 from burnish.core.task import Model
-from burnish.core.torch_api import timing_within
 from burnish.judge.lease import Lease
 from burnish.judge.timing import LEAST_GAIN, is_gain, is_noisy, keep_busy, speedup
 from burnish.judge.tolerance import Comparison

@@ -14,7 +14,7 @@ from burnish.codegen.attention.backward.pairs import HALF, Half, Pair, pairs_in
 from burnish.compiler.editing import add_call
 from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.regions import Region
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.graphs import dependents, is_random, value
 from burnish.core.nouns import Candidate, Plan, Problem
 from burnish.core.precision import Tf32
@@ -60,7 +60,7 @@ def _pairs(graph: Graph) -> Iterator[Pair]:
     left = None
     for pair in pairs_in(graph):
         if not pair.is_fused and left is None:
-            left = torch_api.left_by_patterns(graph)
+            left = inductor_api.left_by_patterns(graph)
         if pair.is_fused or (left and pair.backward.anchor.name in left):
             yield pair
 

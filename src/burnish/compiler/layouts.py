@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from burnish.codegen.pool.window import Pooling
 from burnish.compiler.editing import add_call, add_copy_like, evaluate, is_view
 from burnish.compiler.partition import random_work
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.graphs import Product, has_static_tensors, shape, value
 from burnish.core.tensors import TensorSpec, is_static
 
@@ -34,7 +34,7 @@ def choose_layouts(graph: Graph) -> None:
     """Put channels last from each convolution that leads to another, as far as nothing can see the difference."""
     flexible = set(filter(_takes_any_strides, graph.nodes)) - random_work(graph)
     leading = _leading_convolutions(graph, flexible)
-    if not leading or not torch_api.prefers_channels_last(graph):
+    if not leading or not inductor_api.prefers_channels_last(graph):
         return
     watchers, changed = _stride_watchers(graph, flexible), set[Node]()
     for node in list(graph.nodes):

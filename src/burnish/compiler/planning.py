@@ -13,7 +13,7 @@ from burnish.compiler.partition import Site, partition
 from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
 from burnish.compiler.stitch import stitch
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.errors import summarize
 from burnish.core.graphs import value
 from burnish.core.nouns import Candidate, Outcome, Plan, Problem
@@ -98,7 +98,7 @@ class Planner:
         """Once the plan is final: a winner may have yielded to a larger region everywhere, or lost its rewrite."""
         plan, placed = self.plan, set[str]()
         for captured in self._graphs:
-            placed |= stitch(torch_api.copy_module(captured.module).graph, plan, self._tf32)
+            placed |= stitch(inductor_api.copy_module(captured.module).graph, plan, self._tf32)
         for key in plan.winners.keys() - placed:
             self.entries[key].dropped = "other regions took its place"
 
@@ -115,7 +115,7 @@ class Planner:
     def rewritten(self) -> Iterable[tuple[Graph, int]]:
         rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})
         for captured in self._graphs:
-            graph = torch_api.copy_module(captured.module).graph
+            graph = inductor_api.copy_module(captured.module).graph
             stitch(graph, rewrites, self._tf32)
             yield graph, captured.runs
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from burnish.core import torch_api
+from burnish.core import dynamo_api
 from burnish.core.recurrent_ops import OPS
 
 _LIFTED = {getattr(torch, cell): op for cell, op in OPS.items()}
@@ -31,7 +31,7 @@ class UnrolledLoopError(Exception):
 
 def lifting(watch: Callable[[Node], None] = lambda node: None) -> AbstractContextManager[None]:
     """A condition for compiling: each recurrent layer is one op. `watch` sees each node as it is traced."""
-    return torch_api.tracing_hooks(_lift, watch)
+    return dynamo_api.tracing_hooks(_lift, watch)
 
 
 def _lift(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
@@ -40,7 +40,7 @@ def _lift(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any
     if op is None:
         return target, args
     if kwargs or len(args) != _PADDED_ARGUMENTS or not isinstance(args[3], bool):
-        torch_api.break_graph("A recurrent layer over a packed sequence is left to PyTorch")
+        dynamo_api.break_graph("A recurrent layer over a packed sequence is left to PyTorch")
     x, states, weights, has_biases, layers, dropout, train, bidirectional, batch_first = args
     states = list(states) if isinstance(states, Sequence) else [states]
     tensors = [each.node.meta["example_value"] for each in (x, *states, *weights)]
@@ -51,7 +51,7 @@ def _lift(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any
         "under autocast": torch.is_autocast_enabled(tensors[0].device.type),
     }
     if obstacle := next((obstacle for obstacle, holds in obstacles.items() if holds), None):
-        torch_api.break_graph(f"A recurrent layer {obstacle} is left to PyTorch")
+        dynamo_api.break_graph(f"A recurrent layer {obstacle} is left to PyTorch")
     return op, (x, states, list(weights), has_biases, layers, bidirectional, batch_first)
 
 

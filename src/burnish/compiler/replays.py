@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.tensors import TensorSpec, is_static
 
 _turn = threading.RLock()
@@ -33,7 +33,7 @@ class Replay:
 
     def __call__(self, graph: Callable[..., Any], args: Sequence[Any]) -> Any:
         with _turn:
-            torch_api.join_cuda_graph_trees()
+            inductor_api.join_cuda_graph_trees()
             if self._device is not None:
                 if not hasattr(self._thread, "has_handles"):
                     _make_library_handles(self._device)

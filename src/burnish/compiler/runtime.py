@@ -17,9 +17,9 @@ from burnish.compiler.generation import CacheSize, Generation
 from burnish.compiler.identity import Signature, describe, leaves_of, quick_key, signature_of
 from burnish.compiler.recipe import Recipe
 from burnish.compiler.variants import compile_for_any_shapes
+from burnish.core.dynamo_api import once_no_thread_traces
 from burnish.core.errors import BurnishError
 from burnish.core.task import Model
-from burnish.core.torch_api import once_no_thread_traces
 
 TUNED, OTHER_INPUTS, GRADIENTS = "tuned", "other inputs", "gradients"
 _MOST_MISSED = 64

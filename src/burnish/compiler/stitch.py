@@ -18,7 +18,7 @@ from burnish.compiler.locate import locate
 from burnish.compiler.partition import partition
 from burnish.compiler.regions import Region
 from burnish.compiler.rules import find_rewrites
-from burnish.core import source, torch_api
+from burnish.core import inductor_api, source, torch_api
 from burnish.core.graphs import dependents, inputs_of, is_convex, outputs_of, share_views, value
 from burnish.core.nouns import Candidate, Plan
 from burnish.core.precision import Tf32
@@ -27,7 +27,7 @@ from burnish.core.tensors import TensorSpec
 
 def stitch(graph: Graph, plan: Plan, tf32: Tf32) -> set[str]:
     """Returns the keys of the regions found. With an empty plan, it leaves the graph in which rewrites are sought."""
-    if torch_api.is_joint(graph):
+    if inductor_api.is_joint(graph):
         return stitch_attention(graph, plan, tf32)
     found = set()
     for placed in rounds(graph, plan, tf32):
@@ -46,7 +46,7 @@ def rounds(graph: Graph, plan: Plan, tf32: Tf32) -> Iterator[list[tuple[Region, 
     """
     share_views(graph)
     place_constants(graph)
-    if not torch_api.is_half(graph):  # the other half counts on the layouts of what is saved
+    if not inductor_api.is_half(graph):  # the other half counts on the layouts of what is saved
         choose_layouts(graph)
     kinds = {winner.kind for winner in plan.winners.values()}
     if "rewrite" in kinds:
@@ -103,7 +103,8 @@ def replace(region: Region, winner: Candidate) -> None:
 def _add_writing_call(op: Any, inputs: Sequence[Node], count: int, writes: Mapping[int, int]) -> list[Node]:
     """The graph stays functional. Inductor lets the op write in place wherever nothing needs the old values."""
     graph, changed = inputs[0].graph, sorted(writes.values())
-    call = torch_api.add_functional_call(graph, op, {f"in{index}": node for index, node in enumerate(inputs)}, changed)
+    operands = {f"in{index}": node for index, node in enumerate(inputs)}
+    call = inductor_api.add_functional_call(graph, op, operands, changed)
     new = iter(range(count))
     first_changed = max(count - len(writes), 1)  # an op with no result returns None
     places = [first_changed + changed.index(writes[index]) if index in writes else next(new) for index in range(count)]
@@ -114,7 +115,7 @@ def _add_writing_call(op: Any, inputs: Sequence[Node], count: int, writes: Mappi
 
 
 def _inline(graph: Graph, rewrite: Candidate, inputs: Sequence[Node]) -> list[Node]:
-    traced = torch_api.trace(rewrite.load(), [value(node) for node in inputs])
+    traced = inductor_api.trace(rewrite.load(), [value(node) for node in inputs])
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     return list(torch_api.tree_leaves(graph.graph_copy(traced, copies)))
 

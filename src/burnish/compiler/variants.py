@@ -17,7 +17,7 @@ from burnish.compiler.permissions import NONE, Permissions
 from burnish.compiler.recurrences import lifting
 from burnish.compiler.replays import Replay, bytes_to_copy
 from burnish.compiler.stitch import cache_key, stitch
-from burnish.core import torch_api
+from burnish.core import dynamo_api, inductor_api, torch_api
 from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
@@ -63,7 +63,7 @@ class Variant:
         self._lease: Lease | None = None
         forward = plain_forward(model)
         if plan is not None:
-            conditions: list[Any] = [lifting] * bool(plan.winners) + [torch_api.freezing] * permissions.freeze
+            conditions: list[Any] = [lifting] * bool(plan.winners) + [inductor_api.freezing] * permissions.freeze
             forward = self._compiled(forward, conditions)
         self.forward = permissions.applied_to(forward)
 
@@ -119,7 +119,7 @@ class Variant:
         self._graphs.clear()
 
     def _compiled(self, forward: Forward, conditions: Sequence[Any]) -> Forward:
-        return torch_api.compile_within(forward, self._compile, *conditions)
+        return dynamo_api.compile_within(forward, self._compile, *conditions)
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         assert self.plan is not None
@@ -128,7 +128,7 @@ class Variant:
         edit, key = self._edit(self.plan, tf32) if self.plan.winners else (None, None)
         index, replay = len(self._graphs), Replay(module) if self.cuda_graphs else None
         modes = self.cuda_graphs, self._eager_random, self.max_autotune
-        self._graphs.append(torch_api.compile_graph(module, inputs, edit, key, *modes))
+        self._graphs.append(inductor_api.compile_graph(module, inputs, edit, key, *modes))
 
         def run(*args: Any) -> Any:
             self._runs += 1
@@ -156,9 +156,9 @@ def compile_for_any_shapes(model: Model, plan: Plan | None) -> Forward:
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         if not (plan and plan.winners and all(map(is_static, fakes))):
-            return torch_api.compile_graph(module, inputs)
+            return inductor_api.compile_graph(module, inputs)
         tf32 = _tf32_for(inputs)
-        return torch_api.compile_graph(module, inputs, partial(stitch, plan=plan, tf32=tf32), cache_key(plan, tf32))
+        return inductor_api.compile_graph(module, inputs, partial(stitch, plan=plan, tf32=tf32), cache_key(plan, tf32))
 
     return torch.compile(plain_forward(model), backend=backend)
 

@@ -16,7 +16,7 @@ from burnish.compiler.partition import Site, partition
 from burnish.compiler.regions import as_source
 from burnish.compiler.rules import find_rewrites
 from burnish.compiler.stitch import stitch
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.graphs import dependents, value
 from burnish.core.nouns import Plan
 from burnish.explore.subjects import FUNCTION, Subject
@@ -68,7 +68,7 @@ class Traced:
         with torch.no_grad():
             tensors = [each.detach() for each in (*weights.values(), *given.values())]
             fakes = make_fx(lambda *each: each, tracing_mode="fake")(*tensors).graph.find_nodes(op="placeholder")
-            graph = torch_api.trace(torch.func.functionalize(flat), [value(node) for node in fakes])
+            graph = inductor_api.trace(torch.func.functionalize(flat), [value(node) for node in fakes])
         if any(node.op == "get_attr" for node in graph.nodes):
             raise ValueError("it has a tensor that is no input, parameter or buffer")
         getters = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from burnish.compiler.plans.manifest import decode_problem, encode_problem
-from burnish.core import source, torch_api
+from burnish.core import inductor_api, source
 from burnish.core.device import Card
 from burnish.core.errors import BurnishError
 from burnish.core.nouns import Candidate, Problem
@@ -149,7 +149,7 @@ class RegionSubject(Subject):
     def compiled_source(self) -> str:
         with permitting(self.problem.tf32):
             inputs = [spec.empty(self.device) for spec in self.problem.inputs]
-            text = torch_api.generated_source(self.problem.load(), inputs)
+            text = inductor_api.generated_source(self.problem.load(), inputs)
         text = re.split(r"^def (?:get_args|benchmark_compiled_module)\(", text, flags=re.MULTILINE)[0]
         noise = re.compile(r"\s*($|#(?!pragma|include)|from |import |\w+ = torch\.(_C|ops)\.[\w.]+$|\w+_meta=)")
         return "\n".join(line for line in text.splitlines() if not noise.match(line))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.nouns import Candidate, Forward, Problem, Verdict
 from burnish.judge import checks
 from burnish.judge.inputs import draw_for
@@ -40,7 +40,7 @@ class _Bench:
         if candidate not in self._forwards:
             function = (candidate or self.problem).load()
             if candidate is None or candidate.kind == "rewrite":
-                function = torch_api.compile_function(
+                function = inductor_api.compile_function(
                     function, [spec.empty(self.device) for spec in self.problem.inputs]
                 )
             self._forwards[candidate] = function
@@ -73,7 +73,7 @@ def warm_up(device: torch.device) -> None:
     _select(device)
     checks.warm_up(device)
     matrix = torch.ones(16, 16, device=device)
-    torch_api.compile_function(lambda x: ((x @ x).relu(),), [matrix])(matrix)
+    inductor_api.compile_function(lambda x: ((x @ x).relu(),), [matrix])(matrix)
 
 
 def prepare(problem: Problem, device: torch.device, candidate: Candidate | None) -> None:

@@ -83,6 +83,12 @@ class Peer:
         return self.label or self.package
 
 
+def fresh_compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`torch.compile` for a peer. Without the reset, the cases would use up Dynamo's recompilations and run eagerly."""
+    torch.compiler.reset()
+    return lambda function: torch.compile(function, fullgraph=True, dynamic=False)
+
+
 @dataclass(frozen=True)
 class Lossy:
     """Marks an op whose reference itself approximates something. Kernels are still judged against the reference."""

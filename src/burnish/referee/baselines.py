@@ -8,7 +8,7 @@ import torch
 
 from burnish.compiler.dropin import dropin, unwrap
 from burnish.compiler.variants import Variant
-from burnish.core import torch_api
+from burnish.core import dynamo_api
 from burnish.core.nouns import Plan
 from burnish.core.task import Model
 from burnish.judge.lease import Lease
@@ -45,7 +45,7 @@ def prepare(
             variant = Variant(calls.model, Plan(), cuda_graphs, max_autotune=max_autotune)
             models[variant.name] = dropin(calls.model, variant.forward)
             # max-autotune times its choices while it compiles.
-            with lease.hold() if max_autotune else nullcontext(), torch_api.roomy_recompile_limits():
+            with lease.hold() if max_autotune else nullcontext(), dynamo_api.roomy_recompile_limits():
                 fault = variant.warm_up(calls, lease)
             with lease.hold(shared=True):
                 faults[variant.name] = fault or _gross_fault(calls, models[variant.name])

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from burnish.codegen import interpreter, triton_api
-from burnish.core import cuda_driver, torch_api
+from burnish.core import cuda_driver, inductor_api, torch_api
 from burnish.core.no_gpu import cuda_means_cpu
 from burnish.core.task import Model
 from burnish.core.tensors import TensorSpec
@@ -309,7 +309,7 @@ _runner: Runner | None = None
 def prepare() -> None:
     """In the zygote: the slow imports, which every runner then inherits."""
     has_gpu = os.environ.get("TRITON_INTERPRET") != "1"
-    torch_api.import_compiler(has_gpu)
+    inductor_api.import_compiler(has_gpu)
     triton_api.hash_installation()
     if not has_gpu:
         interpreter.mend()

@@ -20,7 +20,7 @@ from burnish.judge.settings import tf32_allowed
 from burnish.judge.timing import LEAST_ROUNDS, Timer, speedup
 from burnish.judge.tolerance import Comparison
 from burnish.ops.ahead import compile_ahead
-from burnish.ops.declaration import Op
+from burnish.ops.declaration import Op, fresh_compiler
 from burnish.ops.dispatch import AUTO, REFERENCE, objection, select
 from burnish.ops.registration import Registered
 from burnish.ops.trial import Trial, approximation_error, drawn_gradients, evaluate
@@ -97,8 +97,7 @@ def load_peers(op: Op, case: str, device: torch.device) -> tuple[Functions, dict
 
 
 def _compiled_reference(op: Op) -> dict[str, Callable[..., Any]]:
-    torch.compiler.reset()  # or the cases would use up Dynamo's recompilations, and then run eagerly
-    return {_COMPILED: torch.compile(op.reference, fullgraph=True, dynamic=False)} if op.compilable else {}
+    return {_COMPILED: fresh_compiler()(op.reference)} if op.compilable else {}
 
 
 def _measure(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch.fx import Graph, Node
 
-from burnish.core.torch_api import tangents_of
+from burnish.core.inductor_api import tangents_of
 
 _BACKWARD = "burnish_backward"
 

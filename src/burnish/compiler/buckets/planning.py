@@ -10,7 +10,7 @@ from burnish.compiler.buckets.rows import FlatGraph, RowRegion
 from burnish.compiler.buckets.spans import Span
 from burnish.compiler.capture import CapturedGraph
 from burnish.compiler.planning import Entry
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.device import Card
 from burnish.core.errors import summarize
 from burnish.core.nouns import Candidate, Plan
@@ -40,7 +40,7 @@ class RangePlanner:
         """The graphs of a bucket's largest call. Buckets are tuned in the order of adding, and compiling starts now."""
         sites = self._sites[span] = []
         for captured in graphs:
-            graph = torch_api.copy_module(captured.module).graph
+            graph = inductor_api.copy_module(captured.module).graph
             fakes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
             flat = FlatGraph(graph, Valuation(fakes, captured.inputs), self._tuner.device)
             sites += [(choices, captured.runs) for choices in flat.sites(self._tf32)]

@@ -13,7 +13,7 @@ from burnish.compiler.buckets.ladders import at_rows, inputs_with_rows, ladders_
 from burnish.compiler.buckets.rows import stitch_rows
 from burnish.compiler.capture import CapturedGraph
 from burnish.compiler.kernel_ops import placed
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.errors import summarize
 from burnish.core.nouns import Candidate, Plan, Problem
 from burnish.core.precision import Tf32
@@ -74,7 +74,7 @@ def audit_rows(graphs: Sequence[CapturedGraph], plan: Plan, tf32: Tf32) -> dict[
     """The fault of each winner that fails on the activations of one call, by its problem's key."""
     faults: dict[str, str] = {}
     for captured in graphs:
-        module = torch_api.copy_module(captured.module)
+        module = inductor_api.copy_module(captured.module)
         if stitch_rows(module.graph, plan, tf32):
             # The graph has autocast's casts in it already.
             with torch.autocast(plan.device.type if plan.device else "cpu", enabled=False):

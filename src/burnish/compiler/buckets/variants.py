@@ -17,7 +17,7 @@ from burnish.compiler.permissions import NONE, Permissions
 from burnish.compiler.recipe import Recipe
 from burnish.compiler.stitch import cache_key
 from burnish.compiler.variants import Variant
-from burnish.core import torch_api, torch_sizes
+from burnish.core import dynamo_api, torch_sizes
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.task import Model
@@ -33,12 +33,12 @@ def compile_over(
         leaves = current.leaves
         return torch_sizes.varying((leaves[axis.leaf], axis.position) for each in dimensions for axis in each.axes)
 
-    compiled = torch_api.compile_within(forward, backend, varying, *conditions)
+    compiled = dynamo_api.compile_within(forward, backend, varying, *conditions)
 
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer, current.leaves = getattr(current, "leaves", None), leaves_of(args, kwargs)
         try:
-            return torch_api.once_no_thread_traces(compiled, (model, *args), kwargs)
+            return dynamo_api.once_no_thread_traces(compiled, (model, *args), kwargs)
         finally:
             current.leaves = outer
 

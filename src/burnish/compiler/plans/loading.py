@@ -23,7 +23,7 @@ from burnish.compiler.recipe import Machine, Recipe
 from burnish.compiler.runtime import Runtime
 from burnish.compiler.stitch import stitch
 from burnish.compiler.variants import Variant
-from burnish.core import torch_api
+from burnish.core import inductor_api
 from burnish.core.errors import BurnishError, summarize
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
@@ -78,7 +78,7 @@ class _Loaded(Variant):
             return super()._edit(plan, tf32)
 
         def edit(graph: Graph) -> None:
-            is_joint, found = torch_api.is_joint(graph), stitch(graph, plan, tf32)
+            is_joint, found = inductor_api.is_joint(graph), stitch(graph, plan, tf32)
             if is_joint:  # its halves follow
                 return
             self.notes.append(

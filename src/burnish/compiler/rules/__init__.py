@@ -14,7 +14,7 @@ from burnish.compiler.rules.merge_products import merge_products
 from burnish.compiler.rules.reading import read
 from burnish.compiler.rules.search import search
 from burnish.compiler.rules.terms import Term, evaluate
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.graphs import value
 from burnish.core.nouns import Candidate
 from burnish.core.precision import Tf32
@@ -46,7 +46,7 @@ class Rewrite:
             results = form.compute(dict(zip(inputs, tensors, strict=True)))  # type: ignore[arg-type]
             return tuple(results[node] for node in outputs)
 
-        graph = torch_api.trace(forward, [value(node) for node in inputs])
+        graph = inductor_api.trace(forward, [value(node) for node in inputs])
         body = [node for node in graph.nodes if node.op == "call_function"]
         results = torch_api.tree_leaves(graph.output_node().args)
         return f"# {', '.join(form.steps)}\n" + as_source(graph.find_nodes(op="placeholder"), body, results)

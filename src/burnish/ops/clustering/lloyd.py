@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from burnish.core.dynamo_api import never_compiled
 from burnish.core.errors import BurnishError
-from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dtype, require_shape
 from burnish.ops.clustering.op import cluster_means, require_points
 from burnish.ops.neighbours.op import knn

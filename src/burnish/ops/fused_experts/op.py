@@ -11,7 +11,7 @@ from burnish.core.cost import Cost
 from burnish.core.errors import BurnishError
 from burnish.core.torch_api import GROUPED_PRODUCT
 from burnish.ops.arguments import require_dimensions, require_dtype, require_floats, require_shape
-from burnish.ops.declaration import Kernel, Op, Peer, moved_bytes
+from burnish.ops.declaration import Kernel, Op, Peer, fresh_compiler, moved_bytes
 from burnish.ops.dispatch import first_willing
 from burnish.ops.fused_experts import reference
 from burnish.ops.fused_experts.cases import CASES
@@ -113,8 +113,7 @@ def grouped_products(
 
 
 def _compile_grouped_products() -> Callable[..., Any]:
-    torch.compiler.reset()  # or the cases would use up Dynamo's recompilations
-    return torch.compile(grouped_products, fullgraph=True, dynamic=False)
+    return fresh_compiler()(grouped_products)
 
 
 def _load_vllm() -> Callable[..., Any]:

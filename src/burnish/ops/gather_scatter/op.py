@@ -7,7 +7,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions, require_dtype, require_floats, require_shape
-from burnish.ops.declaration import FLOATS, Op, Peer, memory_bound
+from burnish.ops.declaration import FLOATS, Op, Peer, fresh_compiler, memory_bound
 from burnish.ops.gather_scatter import reference
 from burnish.ops.gather_scatter.cases import CASES
 from burnish.ops.gather_scatter.launch import WALKS
@@ -55,8 +55,7 @@ def _inductor() -> Callable[..., Tensor]:
         sent = x[sources] if weights is None else x[sources] * weights.reshape(len(sources), -1)
         return _outputs(x, sources, targets, weights, size)[0].zero_().index_put((targets,), sent, accumulate=True)
 
-    torch.compiler.reset()  # or the cases would use up Dynamo's recompilations
-    return torch.compile(plain, fullgraph=True, dynamic=False)
+    return fresh_compiler()(plain)
 
 
 _KERNELS = [each.kernel for each in WALKS]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.core.dynamo_api import never_compiled
 from burnish.core.errors import BurnishError
 from burnish.core.tensors import dtype_name
-from burnish.core.torch_api import never_compiled
 from burnish.ops.declaration import Case, Op, Peer, Sampler, memory_bound
 from burnish.ops.dispatch import AUTO, first_willing, select
 from burnish.ops.hashing import reference

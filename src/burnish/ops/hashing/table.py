@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from burnish.core.dynamo_api import never_compiled
 from burnish.core.errors import BurnishError
-from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dtype
 from burnish.ops.hashing import op, reference
 from burnish.ops.hashing.probing import MOST_KEYS, Slots

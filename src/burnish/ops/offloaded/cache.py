@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.codegen.sizes import cdiv
+from burnish.core.dynamo_api import never_compiled
 from burnish.core.errors import BurnishError
-from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dimensions, require_dtype, require_floats, require_shape
 from burnish.ops.attention.declaring import require_heads
 from burnish.ops.offloaded.transfer import copy_rows

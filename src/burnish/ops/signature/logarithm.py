@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.core.torch_api import constant_when_compiled
+from burnish.core.dynamo_api import constant_when_compiled
 from burnish.ops.signature.lyndon import Word, bracket_coordinates, lyndon_words
 from burnish.ops.signature.reference import Levels, outer
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from burnish.codegen.sizes import next_power_of_2
 from burnish.core import torch_sizes
-from burnish.ops.declaration import Peer
+from burnish.ops.declaration import Peer, fresh_compiler
 from burnish.ops.signature.passes import width
 from burnish.ops.signature.reference import increments, letters_of, longest_window, outer
 
@@ -106,8 +106,7 @@ def tree_form(compiler: Compiler) -> Callable[..., Tensor]:
 
 
 def _compiled(form: Callable[[Compiler], Callable[..., Tensor]]) -> Callable[..., Tensor]:
-    torch.compiler.reset()  # or the cases would use up Dynamo's recompilations
-    return form(partial(torch.compile, fullgraph=True, dynamic=False))
+    return form(fresh_compiler())
 
 
 def _truncating(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:

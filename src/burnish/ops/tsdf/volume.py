@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from burnish.core.dynamo_api import never_compiled
 from burnish.core.errors import BurnishError
-from burnish.core.torch_api import never_compiled
 from burnish.ops.arguments import require_dimensions, require_floats, require_shape
 from burnish.ops.hashing import op
 from burnish.ops.hashing.table import HashTable

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from burnish.core import torch_api
+from burnish.core import inductor_api, torch_api
 from burnish.core.graphs import inputs_of, outputs_of, value
 from burnish.core.tensors import TensorSpec
 
@@ -42,7 +42,7 @@ class Draft:
         """The results of a function of tensors."""
         with torch_api.fake_mode(value(operands[0])):
             fakes = [TensorSpec.of(value(each)).empty(value(each).device) for each in operands]
-        traced = torch_api.trace(formula, fakes)
+        traced = inductor_api.trace(formula, fakes)
         given = dict(zip(traced.find_nodes(op="placeholder"), map(self.copy, operands), strict=True))
         return list(torch_api.tree_leaves(self._graph.graph_copy(traced, given)))
 
