@@ -15,6 +15,7 @@ demo: .venv/installed
 docs: .venv/installed
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/op_tables.py
+	$(BIN)/python benchmarks/ranker.py evaluate benchmarks/results/ranker.jsonl --page docs/ranker.md
 	$(BIN)/python -c "from burnish.report.op_library import reference_page; print(reference_page())" > docs/ops/reference.md
 
 test: lint

@@ -2,7 +2,7 @@
 
 python benchmarks/ranker.py measure ROWS.jsonl --seconds 100   # on a GPU; the same command goes on where it stopped
 python benchmarks/ranker.py train ROWS.jsonl                   # needs scikit-learn; writes the model that is shipped
-python benchmarks/ranker.py evaluate ROWS.jsonl                # prints Markdown
+python benchmarks/ranker.py evaluate ROWS.jsonl                # prints Markdown, or writes it into a --page
 """
 
 import time
@@ -37,15 +37,20 @@ def train(rows: Rows, model: Path | None = None) -> None:
 
 
 @app.command()
-def evaluate(rows: Rows, model: Path | None = None) -> None:
+def evaluate(rows: Rows, model: Path | None = None, page: Path | None = None) -> None:
     """On the held-out shapes: the ranker against the estimate, and the strategies against random search."""
     from ranking import evaluating, tables
+    from tables import filled
 
     from burnish.codegen.matmul.ranker import MODEL_FILE, Model
 
     if not (model := model or MODEL_FILE).is_file():
         raise SystemExit(f"There is no model at {model}. Train one first.")
-    print(*evaluating.report(list(tables.read(rows).values()), Model.read(model)), sep="\n")
+    report = "\n".join(evaluating.report(list(tables.read(rows).values()), Model.read(model)))
+    if page:
+        page.write_text(filled(page, {"regret": report}))
+    else:
+        print(report)
 
 
 if __name__ == "__main__":

@@ -82,14 +82,14 @@ def report(tables: Sequence[Table], model: Model) -> Iterator[str]:
         raise SystemExit("No held-out shape has an exhaustive table. Measure for longer.")
     yield f"Regret on {tables[0].card.name}, {tables[0].software}. The ranker was trained on {model.trained_on}."
     yield ""
-    yield from _rankings(tables, model)
+    yield from rankings(tables, model)
     yield ""
     yield f"Mean regret over those shapes. For a strategy, the mean of {SEEDS} seeds and its standard error."
     yield ""
     yield from _strategies(tables, model)
 
 
-def _rankings(tables: Sequence[Table], model: Model) -> Iterator[str]:
+def rankings(tables: Sequence[Table], model: Model) -> Iterator[str]:
     choosers: dict[str, Callable[[Table, Model | None], list[Tiling]]] = {
         "First": lambda table, model: order(table, model)[:1],
         f"First {PICKS}": lambda table, model: order(table, model)[:PICKS],

@@ -76,6 +76,7 @@ class Campaign:
                 continue
             space = all_tilings(shape.matmul, self._card)
             table = self._tables.setdefault(shape, Table(shape, self._card, software_versions(), len(space)))
+            table.shape = shape  # which is traced already: threads cannot trace at once
             if not table.is_held_out:
                 yield table, sample(shape, space, self._card)
             elif not table.had_final:

@@ -67,8 +67,14 @@ HELD_OUT = (
     Shape("linear", "bf16", 1, 14336, 4096),
     Shape("linear", "bf16", 128, 6144, 4096),
     Shape("gelu", "tf32", 2048, 2048, 1024),
+    Shape("gelu", "bf16", 197, 4096, 896),
+    Shape("swiglu", "bf16", 384, 11008, 8192),
+    Shape("linear", "bf16", 384, 5120, 2048),
+    Shape("linear", "bf16", 197, 768, 8192),
+    Shape("swiglu", "bf16", 32, 3584, 1536),
+    Shape("gelu", "tf32", 256, 8192, 1536),
 )
-"""Chosen before anything was measured, to span decoding, prefill and an encoder's layers."""
+"""Ten were chosen to span decoding, prefill and an encoder's layers. The last six were drawn at random."""
 
 
 def for_training() -> Iterator[Shape]:

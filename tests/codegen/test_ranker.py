@@ -67,6 +67,19 @@ def test_trees_learn_what_the_estimate_misses_and_rank_held_out_shapes_better(be
     assert after < 0.03 < 0.1 < before
 
 
+def test_the_shipped_model_beats_the_estimate_on_the_measured_tables_as_its_page_says(bench):
+    root, evaluating = Path(__file__).parents[2], bench.evaluating
+    measured = bench.tables.read(root / "benchmarks" / "results" / "ranker.jsonl")
+    tables = [table for table in measured.values() if table.is_held_out]
+    assert len(tables) == len(bench.shapes.HELD_OUT) and all(table.is_exhaustive for table in tables)
+    estimate, learned = (
+        statistics.mean(evaluating.regret(table, evaluating.order(table, each)[:5]) for table in tables)
+        for each in (None, ranker.shipped())
+    )
+    assert learned < min(estimate, 0.03)
+    assert "\n".join(evaluating.rankings(tables, ranker.shipped())) in (root / "docs" / "ranker.md").read_text()
+
+
 def test_no_shape_for_training_has_held_out_sizes(bench):
     assert not {each.sizes for each in bench.shapes.for_training()} & {each.sizes for each in bench.shapes.HELD_OUT}
 
