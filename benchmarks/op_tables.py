@@ -166,6 +166,8 @@ def scientific_aims() -> Iterator[Aim]:
     yield "`tensor_product`, MACE's two layers", "Copy bandwidth", "80%", share
     yield "The same", "e3nn", "10x", span(each.speedup for each in plain)
     yield "Its second layer, with message passing", "e3nn", "10x", gain("tensor_product", "mace_messages")
+    forces = span(row["speedup"] for row in rows("tensor_products"))
+    yield "The same with a double backward, in float64 and float32, on an H200 †", "e3nn", "", forces
     wavelets = where("convolution_layers", part="wavelet")
     memory = span(row["peak_bytes"]["burnish"] / row["peak_bytes"]["plain"] for row in wavelets)
     yield "`WTConv2d`, a training step †", "The plain form", "4x", layers(wavelets, "plain", "burnish")
@@ -252,10 +254,30 @@ def mixed() -> str:
     return table(["Tokens", "Four bits, µs", "Mixed, µs", "bf16, µs", "Error of four bits", "Error of mixed"], body)
 
 
+def chunks() -> str:
+    def cells(length: int, training: bool) -> list[str]:
+        (row,) = where("scan_chunks", length=length, training=training)
+        ms, fastest = row["ms"], min(row["ms"], key=row["ms"].get)
+        return [f"{1e3 * ms[row['shipped']]:,.0f}", fastest, f"{ms[row['shipped']] / ms[fastest] - 1:.0%}"]
+
+    body = [
+        [
+            f"{row['batch']} x {row['length']:,}",
+            row["shipped"],
+            *cells(row["length"], False),
+            *cells(row["length"], True),
+        ]
+        for row in where("scan_chunks", training=False)
+    ]
+    columns = (each for name in ("Forward", "Training") for each in (f"{name}, µs", "Fastest", "Regret"))
+    return table(["Batch x length", "Shipped", *columns], body)
+
+
 def page() -> str:
     head = ["What", "Beside", "Aim", "Measured"]
     aims = {"attention": attention_aims, "products": product_aims, "scientific": scientific_aims}
     others = {"cases": every_case(), "matrices": matrices(), "dispatch": dispatch(), "mixed": mixed()}
+    others["chunks"] = chunks()
     return filled(PAGE, {name: table(head, each()) for name, each in aims.items()} | others)
 
 

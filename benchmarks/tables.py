@@ -4,11 +4,12 @@ import json
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from chart import bars
-from kernelbench import PROBLEMS, at_least, number, report, table, uses
+from kernelbench import PROBLEMS, number, over_any_baseline, report, table, uses
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -43,6 +44,55 @@ def grid(group: str) -> str:
     body = [[f"{n} x {k}", *(f"{ratios[n, k, m]:.2f}" for m in heights)] for n, k in weights]
     geomean = f"Geomean: **{statistics.geometric_mean(ratios.values()):.3f}x**."
     return table(["N x K", *(f"M = {m}" for m in heights)], body) + f"\n\n{geomean}"
+
+
+def geomean(found: Iterable[dict[str, Any]]) -> str:
+    return f"{statistics.geometric_mean(row['speedup'] for row in found):.2f}x"
+
+
+def sample() -> str:
+    chosen = set(map(number, rows("sample_tf32")))
+    settings = {
+        "As in the table above": [row for row in rows("kernelbench") if number(row) in chosen],
+        "Max-autotune among the baselines": rows("sample_autotune"),
+        "TF32 allowed on both sides": rows("sample_tf32"),
+    }
+    body = [
+        [
+            name,
+            f"{sum(row['status'] == 'improved' for row in found)} of {len(found)}",
+            sum(row["status"] == "failed" for row in found),
+            *(geomean(row for row in found if number(row)[0] == level) for level in PROBLEMS),
+            geomean(found),
+            f"{statistics.median(row['speedup'] for row in found):.2f}x",
+            geomean(map(over_any_baseline, found)),
+        ]
+        for name, found in settings.items()
+    ]
+    levels = (f"Level {level}" for level in PROBLEMS)
+    return table(["Setting", "Improved", "Failed", *levels, "All", "Median", "Also over inexact baselines"], body)
+
+
+def long_sums() -> str:
+    found = [*rows("long_sums"), *(row for row in rows("sample_autotune") if number(row) == (2, 78))]
+    before = {number(row): row["speedup"] for row in rows("kernelbench")}
+    body = [
+        [*number(row), f"{before[number(row)]:.2f}x", f"{row['speedup']:.2f}x"] for row in sorted(found, key=number)
+    ]
+    return table(["Level", "Problem", "In the table above", "With legs"], body)
+
+
+def written() -> str:
+    body = [
+        [
+            f"`{row['model']}`",
+            row["region"]["best"],
+            f"{row['submitted']['speedup']:.2f}x",
+            *(f"{row[when]['speedup']:.2f}x" for when in ("before", "after")),
+        ]
+        for row in rows("agent")
+    ]
+    return table(["Model", "The region's best before", "The kernel alone", "Whole model, before", "After"], body)
 
 
 def is_algebra(row: dict[str, Any]) -> bool:
@@ -169,17 +219,16 @@ def chart() -> str:
         return [row["speedup"]["ratio"] for row in rows("matmul") if row["group"] == group]
 
     def level(which: int) -> tuple[str, list[float]]:
-        found = [row for row in rows("kernelbench") if number(row)[0] == which]
-        missing = PROBLEMS[which] - len(found)
-        count = f"{missing} of {PROBLEMS[which]} not run, as 1x" if missing else f"{len(found)} problems"
-        return f"KernelBench level {which}, float32, {count}", [at_least(found)]
+        found = [row["speedup"] for row in rows("kernelbench") if number(row)[0] == which]
+        return f"KernelBench level {which}, float32, {{}} problems", found
 
     models = {row["model"]: [row["speedup"]] for row in rows("models") if row["setting"] == "bf16"}
     tf32 = [row["speedup"] for row in rows("level2_tf32") if not is_algebra(row)]
     groups = {
         "BERT-base, float32": [row["speedup"] for row in rows("bert")],
         **dict(map(level, PROBLEMS)),
-        "Level 2 with TF32 on both sides, {} problems": tf32,
+        "A sample of {}, also against max-autotune": [row["speedup"] for row in rows("sample_autotune")],
+        "Level 2's {} products with TF32 on both sides": tf32,
         "Llama-3.2-1B's shape, bf16, 4 x 1,024 tokens": models["llama-1b"],
         "ViT-B/16, bf16": models["vit"],
         "SwiGLU against cuBLAS, bf16, {} shapes (H100)": matmuls("swiglu"),
@@ -202,6 +251,9 @@ def page() -> str:
         "fp16": grid("fp16"),
         "swiglu": grid("swiglu"),
         "kernelbench": report(rows("kernelbench")),
+        "sample": sample(),
+        "legs": long_sums(),
+        "written": written(),
         "products": level2_products(),
         "bert": bert(),
         "models": models(),
