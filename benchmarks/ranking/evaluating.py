@@ -19,7 +19,7 @@ from burnish.explore.strategies import STRATEGIES
 from burnish.store.journal import Trial
 from ranking.tables import Table
 
-PICKS = 5
+PICKS = propose.LEARNED_PICKS
 TRIALS = (8, 16, 32)
 SEEDS = 20
 

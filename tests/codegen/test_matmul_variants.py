@@ -125,7 +125,7 @@ def test_the_shortlist_gains_variants_and_keeps_the_measured_winners(monkeypatch
         assert row["kernel"] in names[case]
     assert "persistent 64x96x64 w4 s6 tma" in names["bf16", 128, 6144, 4096]  # 128 tiles, for 132 SMs
     assert "persistent 128x192x64 w8 s5 tma" in names["bf16", 512, 6144, 4096]
-    assert "pingpong" in names["swiglu", 8192, 4864, 896][-1]
+    assert any("pingpong" in name for name in names["swiglu", 8192, 4864, 896])
 
 
 @pytest.mark.gpu

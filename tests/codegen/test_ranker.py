@@ -96,7 +96,9 @@ def test_optimize_follows_a_shipped_model_on_the_kinds_that_it_knows(bench, tmp_
     assert plain[0] == str(tilings(bench.shapes.HELD_OUT[1].matmul, HOPPER)[0]) and plain[0].startswith("persistent")
     trees = [["persistent", 0.5, 0.0, 9.0]]
     ranker.MODEL_FILE.write_text(json.dumps({"trained_on": "nothing", "kinds": ["sm_90 half tma"], "trees": trees}))
-    assert {name.split()[0] for name in names(HOPPER)} == {"tiled"} and names(CARDS[0]) == on_ampere
+    led = names(HOPPER)
+    assert {name.split()[0] for name in led[: propose.LEARNED_PICKS]} == {"tiled"} and set(plain) < set(led)
+    assert names(CARDS[0]) == on_ampere
 
 
 def test_every_strategy_gets_the_same_number_of_distinct_trials(bench, tables, model_file, monkeypatch):

@@ -19,6 +19,7 @@ from burnish.core.graphs import Product
 from burnish.core.nouns import Candidate
 from burnish.core.precision import Tf32
 
+LEARNED_PICKS = 5
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 4, 8
 _REACH = 1.25  # beyond this factor of the best estimate, no tiling has been seen to win
 _THIRDS_REACH = 0.97  # two wgmmas a step read the left tile twice, which the estimate leaves out
@@ -64,14 +65,22 @@ def candidates_for_fewer_rows(nodes: Sequence[Node], tf32: Tf32, card: Card) -> 
 
 
 def _shortlist(matmul: Matmul, card: Card) -> list[Candidate]:
+    """The ranker's picks, and then the estimate's, which hedge against a card or a size that it was not trained on."""
+    space, model = all_tilings(matmul, card), shipped()
+    learned = list(ranking(matmul, space, card, model))[:LEARNED_PICKS] if model and model.knows(matmul, card) else []
+    chosen = dict.fromkeys([*learned, *_by_estimate(matmul, space, card)])
+    return [Candidate(str(each), "kernel", render(matmul, each, card)) for each in chosen]
+
+
+def _by_estimate(matmul: Matmul, space: Sequence[Tiling], card: Card) -> list[Tiling]:
     """The best few of the usual tilings, and after them at most one of each kind of variant."""
-    others, expected = variants(matmul, card), ranking(matmul, all_tilings(matmul, card), card, shipped())
+    others, expected = variants(matmul, card), ranking(matmul, space, card, None)
     chosen = _best_few({tiling: time for tiling, time in expected.items() if tiling not in others})
     best_of_kind: dict[object, Tiling] = {}
     for tiling, time in expected.items():
         if tiling in others and time < _variant_reach(matmul, tiling, card) * expected[chosen[0]]:
             best_of_kind.setdefault((tiling.pingpong, tiling.in_thirds), tiling)
-    return [Candidate(str(each), "kernel", render(matmul, each, card)) for each in (*chosen, *best_of_kind.values())]
+    return [*chosen, *best_of_kind.values()]
 
 
 def _variant_reach(matmul: Matmul, tiling: Tiling, card: Card) -> float:

@@ -35,6 +35,9 @@ class Model:
     def read(cls, path: Path) -> "Model":
         return cls(**json.loads(path.read_text()))
 
+    def knows(self, matmul: Matmul, card: Card) -> bool:
+        return kind_of(matmul, card) in self.kinds
+
     def correction(self, seen: dict[str, float]) -> float:
         total = 0.0
         for tree in self.trees:
@@ -68,7 +71,7 @@ def described(matmul: Matmul, tilings: Sequence[Tiling], card: Card) -> list[dic
 
 def ranking(matmul: Matmul, tilings: Sequence[Tiling], card: Card, model: Model | None) -> dict[Tiling, float]:
     """Each tiling with its expected time, the fastest first. Only the ratios of those times mean anything."""
-    if model and kind_of(matmul, card) in model.kinds:
+    if model and model.knows(matmul, card):
         times = [seen["estimate_us"] * math.exp(model.correction(seen)) for seen in described(matmul, tilings, card)]
     else:
         times = [estimate_us(tiling.oriented(matmul), tiling, card) for tiling in tilings]
