@@ -83,7 +83,7 @@ def test_a_plan_runs_both_halves_and_a_fault_in_either_is_found():
         graphs = capture(workload, Lease(workload.device)).graphs
         problems = {each.problem.key: each.problem for half in attention_regions(graphs) for each in half}
         assert sorted(" attention " in each.title for each in problems.values()) == [False] * 2 + [True] * 4
-        plan = Plan({key: edited(problem) for key, problem in problems.items()}, problems=problems)
+        plan = Plan.of((problem, edited(problem)) for problem in problems.values())
         wrong = Plan({key: edited(problem, "results[-1] *= 1.001") for key, problem in problems.items()})
         assert not audit(graphs, plan, Tf32.NONE) and audit(graphs, wrong, Tf32.NONE).keys() == problems.keys()
         workload.reset()
@@ -110,7 +110,7 @@ def test_the_kernels_in_a_compiled_step(halves):
     with torch.no_grad(), Workload(function, args, {}, train=True) as workload:
         graphs, card = capture(workload, Lease(workload.device)).graphs, Card.of(workload.device)
         regions = [region for half in halves for region in attention_regions(graphs)[half]]
-        plan = Plan({each.problem.key: propose.candidates(each.nodes, Tf32.NONE, card)[0] for each in regions})
+        plan = Plan.of((each.problem, propose.candidates(each.nodes, Tf32.NONE, card)[0]) for each in regions)
         assert len(regions) == 2 * len(halves) and not audit(graphs, plan, Tf32.NONE)
         workload.reset()
         fast = dropin(function, Variant(function, plan).forward)
@@ -149,7 +149,7 @@ def test_a_winner_without_its_partner_is_not_counted_as_placed():
     with torch.no_grad(), Workload(function, args, {}, train=True) as workload:
         graphs = capture(workload, Lease(workload.device)).graphs
     (forward,), (backward,) = attention_regions(graphs)
-    plan = Plan({each.problem.key: edited(each.problem) for each in (forward, backward)})
+    plan = Plan.of((each.problem, edited(each.problem)) for each in (forward, backward))
     for each, expected in ((plan, {forward.problem.key}), (plan.without(backward.problem.key), set())):
         assert stitch(copy_module(graphs[0].module).graph, each, Tf32.NONE) == expected
 

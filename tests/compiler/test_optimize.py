@@ -276,9 +276,8 @@ def test_a_winner_that_loses_in_the_whole_model_is_dropped(monkeypatch):
 
 
 def _replaced(planner, statement):
-    entries = {key: entry for key, entry in planner.entries.items() if entry.outcome.winner and not entry.dropped}
-    problems = {key: entry.problem for key, entry in entries.items()}
-    return planning.Plan({key: edited(problem, statement) for key, problem in problems.items()}, None, problems)
+    solved = planning.plan_of(planner.entries.values(), None).solved
+    return planning.Plan.of((problem, edited(problem, statement)) for problem, _ in solved)
 
 
 def test_a_winner_that_fails_on_the_models_activations_yields_to_a_more_exact_runner_up(monkeypatch, home):

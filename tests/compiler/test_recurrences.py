@@ -132,7 +132,7 @@ def test_a_plan_reaches_the_layer_and_the_baseline_is_not_lifted():
     model, args = nn.GRU(6, 8, batch_first=True), (torch.randn(3, 5, 6), torch.randn(1, 3, 8))
     found = captured(model, *args)
     problem = region_of(found).problem
-    plan = Plan({problem.key: edited(problem, "results[0] = results[0] + 1")})
+    plan = Plan.of([(problem, edited(problem, "results[0] = results[0] + 1"))])
     assert "relative error" in audit(found.graphs, plan, Tf32.NONE)[problem.key]
     with torch.no_grad(), Workload(model, args, {}) as workload:
         variant, baseline, lease = Variant(model, plan), Variant(model, Plan()), Lease(workload.device)

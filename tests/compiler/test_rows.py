@@ -50,7 +50,7 @@ def test_only_work_that_keeps_rows_apart_is_replaced_and_it_is_right_at_any_size
     module = symbolic(function, example := inputs(3, 5), (3, 5))
     problems = [region.problem for region in row_regions(module, example)]
     assert [" ".join(problem.title.split()[2:]) for problem in problems] == epilogues
-    plan = Plan({each.key: edited(each) for each in problems}, None, {each.key: each for each in problems})
+    plan = Plan.of((each, edited(each)) for each in problems)
     module = symbolic(function, example, (3, 5))
     assert stitch_rows(module.graph, plan, Tf32.NONE) == set(map(family_of, problems))
     assert sum("burnish" in str(node.target) for node in module.graph.nodes) == len(problems)

@@ -14,7 +14,7 @@ from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.judge.workload import Workload
 
-from support.graphs import matmul_region, trace
+from support.graphs import matmul_region, meta, trace
 from support.plans import captured_plan, edited
 
 
@@ -120,3 +120,13 @@ def test_every_region_is_located_by_its_reference_alone():
         assert region in found and {each.problem.key for each in found} == {region.problem.key}
     other = trace(function, torch.randn(9, 16), *(torch.randn(16, 16) for _ in range(3))).graph
     assert not any(list(locate(other, region.problem, Tf32.NONE)) for region in regions)
+
+
+def test_a_variant_defines_its_ops_before_it_compiles():
+    """Code from Inductor's cache calls them, and nothing is stitched on such a hit."""
+    problem = matmul_region(torch.mm, meta(3, 5), meta(5, 7)).problem
+    kernel = edited(problem, "'defined by no other test'")
+    name = f"region_{problem.key}_{kernel.key}"
+    assert not hasattr(torch.ops.burnish, name)
+    Variant(torch.mm, Plan.of([(problem, kernel)]))
+    assert hasattr(torch.ops.burnish, name)

@@ -6,7 +6,6 @@ import pytest
 
 from burnish.compiler.buckets.ladders import rows_of
 from burnish.compiler.capture import capture
-from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.partition import partition
 from burnish.compiler.stitch import stitch
 from burnish.core.inductor_api import copy_module
@@ -30,10 +29,7 @@ def captured_plan(workload, statement="pass"):
         graph = copy_module(captured.module).graph
         stitch(graph, Plan(), Tf32.NONE)
         problems += [site.regions[0].problem for site in partition(graph, Tf32.NONE)]
-    plan = Plan({problem.key: edited(problem, statement) for problem in problems})
-    for problem in problems:  # as the audit would: code from Inductor's cache calls these ops without any stitching
-        kernel_op(problem, plan.winners[problem.key])
-    return graphs, plan
+    return graphs, Plan.of((problem, edited(problem, statement)) for problem in problems)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def assert_found(op, model, *args):
     captured, (found,) = sightings(model, *args)
     problem, (candidate,) = found.region.problem, found.candidates()
     assert candidate.name == f"burnish.ops.{op}" and fault_of(problem, candidate, args[0].device) is None
-    plan = Plan({problem.key: candidate})
+    plan = Plan.of([(problem, candidate)])
     with torch.no_grad():
         assert not audit([captured], plan, Tf32.NONE)
         assert stitch(captured.module.graph, plan, Tf32.NONE) == {problem.key}

@@ -104,10 +104,10 @@ class Contest:
     def confirm(self, planner: Planner) -> None:
         """Try the plan. If it fails or does not win, drop its more doubtful half and try again."""
         for _ in range(_MOST_ATTEMPTS):
-            loss = self.attempt(planner.plan)
+            loss = self.attempt(plan := planner.plan)
             if loss is None or not self.challengers:
                 return
-            used = [entry for key, entry in planner.entries.items() if key in planner.plan.winners]
+            used = [entry for key, entry in planner.entries.items() if key in plan.winners]
             for entry in _doubtful_half(used, wrong=all(side.fault for side in self.challengers)):
                 entry.dropped = loss
             for side in self.challengers:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+import torch
 from torch.fx import Graph
 
 from burnish.compiler.capture import CapturedGraph
@@ -51,6 +52,12 @@ class Entry:
         return self.count * (baseline_ms - (self.outcome.verdicts[winner.name].ms or baseline_ms))
 
 
+def plan_of(entries: Iterable[Entry], device: torch.device) -> Plan:
+    """The winners that have not been dropped."""
+    standing = (each for each in entries if not each.dropped)
+    return Plan.of(((each.problem, each.outcome.winner) for each in standing if each.outcome.winner), device)
+
+
 class Planner:
     """Its entries are complete at every moment, so an interrupt leaves the best plan so far."""
 
@@ -61,8 +68,7 @@ class Planner:
 
     @property
     def plan(self) -> Plan:
-        standing = {key: each.outcome.winner for key, each in self.entries.items() if not each.dropped}
-        return Plan({key: winner for key, winner in standing.items() if winner}, self._tuner.device)
+        return plan_of(self.entries.values(), self._tuner.device)
 
     def start(self) -> None:
         """Set the workers going, so that they warm up and compile while the baselines do."""
@@ -102,18 +108,13 @@ class Planner:
         for key in plan.winners.keys() - placed:
             self.entries[key].dropped = "other regions took its place"
 
-    def with_problems(self, plan: Plan) -> Plan:
-        """As it is saved."""
-        plan = plan.without(*(key for key in plan.winners if self.entries[key].dropped))
-        return replace(plan, problems={key: self.entries[key].problem for key in plan.winners})
-
     def _second_choices(self, site: Site) -> Sequence[Region]:
         first = self.entries[site.regions[0].problem.key]
         is_served = first.outcome.winner and not first.dropped
         return () if is_served or first.outcome.at_floor or first.outcome.baseline_ms is None else site.regions[1:]
 
     def rewritten(self) -> Iterable[tuple[Graph, int]]:
-        rewrites = Plan({key: winner for key, winner in self.plan.winners.items() if winner.kind == "rewrite"})
+        rewrites = Plan.of((each for each in self.plan.solved if each[1].kind == "rewrite"), self._tuner.device)
         for captured in self._graphs:
             graph = inductor_api.copy_module(captured.module).graph
             stitch(graph, rewrites, self._tf32)

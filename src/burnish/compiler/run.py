@@ -127,9 +127,9 @@ class Run:
         plan = self._planner.plan
         self._progress("checking the winners on the model's activations")
         try:
-            for key, winner in plan.winners.items():
-                if winner.kind == "kernel" and key not in passed:
-                    preload(winner, self._planner.entries[key].problem.inputs)
+            for problem, winner in plan.without(*passed).solved:
+                if winner.kind == "kernel":
+                    preload(winner, problem.inputs)
             with self.lease.hold(), self._permissions.settings():
                 return audit(self._capture.graphs, plan, self._tf32, passed)
         except Exception as error:
@@ -156,8 +156,9 @@ class Run:
         return (self.contest.winner or self.contest.baseline).variant
 
     def recipe(self) -> Recipe:
-        plan = self.result.plan and self._planner.with_problems(self.result.plan)
-        return self._recipe(self.contest, self._workload, plan, self._planner.entries.values())
+        entries = self._planner.entries
+        plan = self.result.plan and self.result.plan.without(*(key for key, each in entries.items() if each.dropped))
+        return self._recipe(self.contest, self._workload, plan, entries.values())
 
     def _recipe(self, contest: Contest, workload: Workload, plan: Plan | None, entries: Iterable[Entry]) -> Recipe:
         result = (contest.winner or contest.baseline).variant

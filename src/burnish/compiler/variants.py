@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from burnish.compiler.dropin import Forward, dropin, plain_forward
 from burnish.compiler.identity import graph_key
-from burnish.compiler.kernel_ops import recording_calls
+from burnish.compiler.kernel_ops import kernel_op, recording_calls
 from burnish.compiler.permissions import NONE, Permissions
 from burnish.compiler.recurrences import lifting
 from burnish.compiler.replays import Replay, bytes_to_copy
@@ -63,6 +63,7 @@ class Variant:
         self._lease: Lease | None = None
         forward = plain_forward(model)
         if plan is not None:
+            self._define_ops(plan)
             conditions: list[Any] = [lifting] * bool(plan.winners) + [inductor_api.freezing] * permissions.freeze
             forward = self._compiled(forward, conditions)
         self.forward = permissions.applied_to(forward)
@@ -117,6 +118,14 @@ class Variant:
     def release(self) -> None:
         """Free the code and memory of a variant that lost. Dynamo's cache keeps the object itself alive."""
         self._graphs.clear()
+
+    def _define_ops(self, plan: Plan) -> None:
+        """Code from Inductor's cache calls them without any stitching."""
+        for problem, winner in plan.solved:
+            if winner.kind == "kernel":
+                kernel_op(problem, winner)
+            else:
+                winner.load()  # which registers any op of the library that it calls
 
     def _compiled(self, forward: Forward, conditions: Sequence[Any]) -> Forward:
         return dynamo_api.compile_within(forward, self._compile, *conditions)

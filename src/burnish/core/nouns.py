@@ -1,7 +1,8 @@
 """Problem, Candidate, Verdict and Plan: what proposers, the judge, the store and the compiler pass to each other."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -32,7 +33,7 @@ class Problem:
     index_bounds: tuple[tuple[int, int], ...] = ()
     """Inputs that hold indices, each with the size of what it indexes, so that they are drawn from all of it."""
 
-    @property
+    @cached_property
     def key(self) -> str:
         return source.digest(self.source, self.inputs, self.outputs, self.tf32.value)
 
@@ -139,10 +140,20 @@ class Plan:
     problems: Mapping[str, Problem] = field(default_factory=dict)
     """Those of the winners, by which a region is found even if no rule or template would cut it out today."""
 
+    @classmethod
+    def of(cls, solved: Iterable[tuple[Problem, Candidate]], device: torch.device | None = None) -> "Plan":
+        pairs = {problem.key: (problem, winner) for problem, winner in solved}
+        winners = {key: winner for key, (_, winner) in pairs.items()}
+        return cls(winners, device, {key: problem for key, (problem, _) in pairs.items()})
+
     @property
     def key(self) -> str:
         winners = sorted((problem, winner.key) for problem, winner in self.winners.items())
         return source.digest(winners, self.device, sorted(self.problems))
 
-    def without(self, *problems: str) -> "Plan":
-        return replace(self, winners={key: winner for key, winner in self.winners.items() if key not in problems})
+    @property
+    def solved(self) -> list[tuple[Problem, Candidate]]:
+        return [(self.problems[key], winner) for key, winner in self.winners.items()]
+
+    def without(self, *keys: str) -> "Plan":
+        return Plan.of((each for each in self.solved if each[0].key not in keys), self.device)

@@ -9,7 +9,7 @@ from burnish.compiler.buckets.ladders import family_of
 from burnish.compiler.buckets.rows import FlatGraph, RowRegion
 from burnish.compiler.buckets.spans import Span
 from burnish.compiler.capture import CapturedGraph
-from burnish.compiler.planning import Entry
+from burnish.compiler.planning import Entry, plan_of
 from burnish.core import inductor_api
 from burnish.core.device import Card
 from burnish.core.errors import summarize
@@ -54,12 +54,11 @@ class RangePlanner:
 
     def plan(self, span: Span | None = None) -> Plan:
         """For a bucket, the whole ladder of each family that won there. So buckets with the same gains get one plan."""
-        standing = {key: each for key, each in self.entries.items() if each.outcome.winner and not each.dropped}
-        if span:
-            families = {family_of(each.problem) for each in self.entries_of(span) if each.problem.key in standing}
-            standing = {key: each for key, each in standing.items() if family_of(each.problem) in families}
-        winners = {key: each.outcome.winner for key, each in standing.items() if each.outcome.winner}
-        return Plan(winners, self._tuner.device, {key: each.problem for key, each in standing.items()})
+        plan = plan_of(self.entries.values(), self._tuner.device)
+        if not span:
+            return plan
+        families = {family_of(each.problem) for each in self.entries_of(span) if each.problem.key in plan.winners}
+        return Plan.of((each for each in plan.solved if family_of(each[0]) in families), plan.device)
 
     def entries_of(self, span: Span) -> list[Entry]:
         """Copies, since a bucket may drop what another keeps."""

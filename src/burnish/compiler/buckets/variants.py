@@ -51,8 +51,10 @@ class RangeVariant(Variant):
     def __init__(self, dimensions: Sequence[Dimension], model: Model, plan: Plan | None, *modes: Any) -> None:
         self._dimensions = dimensions
         super().__init__(model, plan, *modes)
-        for ladder in ladders_of(plan or Plan()).values():
-            ladder.op()  # code from Inductor's cache calls it without any stitching
+
+    def _define_ops(self, plan: Plan) -> None:
+        for ladder in ladders_of(plan).values():
+            ladder.op()
 
     def _compiled(self, forward: Forward, conditions: Sequence[Any]) -> Forward:
         return compile_over(self._dimensions, forward, self._compile, *conditions)

@@ -30,7 +30,7 @@ def verified_for(recipe: Recipe, device: torch.device) -> Recipe:
         note = f"{moved} It has no regions to verify, and runs as {recipe.summary.runs_as}."
         return replace(recipe, summary=_revised(recipe.summary, {}, False, note))
 
-    tasks = [Task(plan.problems[key], [winner]) for key, winner in plan.winners.items()]
+    tasks = [Task(problem, [winner]) for problem, winner in plan.solved]
     with closing(Tuner(Lease(device), _SECONDS_A_REGION * len(tasks))) as tuner:
         outcomes = dict(zip(plan.winners, tuner.tune(tasks), strict=True))
     reasons = {key: _reason(outcome) for key, outcome in outcomes.items() if not outcome.winner}

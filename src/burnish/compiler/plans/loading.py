@@ -14,7 +14,6 @@ from burnish.compiler.buckets.routes import route_for
 from burnish.compiler.buckets.variants import RangeVariants
 from burnish.compiler.dropin import unwrap
 from burnish.compiler.identity import outline_of
-from burnish.compiler.kernel_ops import kernel_op
 from burnish.compiler.optimize import AnyModel, check_model
 from burnish.compiler.plans import folder, manifest
 from burnish.compiler.plans.elsewhere import verified_for
@@ -66,12 +65,6 @@ class _Loaded(Variant):
         modes = {"cuda_graphs": recipe.cuda_graphs, "max_autotune": recipe.max_autotune}
         super().__init__(model, recipe.plan, permissions=recipe.permissions, **modes)
         self._confirmed = recipe.graphs
-        plan = recipe.plan or Plan()
-        for key, winner in plan.winners.items():
-            if winner.kind == "kernel":  # code from Inductor's cache calls these ops without any stitching
-                kernel_op(plan.problems[key], winner)
-            else:
-                winner.load()  # which registers any op of the library that it calls
 
     def _edit(self, plan: Plan, tf32: Tf32) -> tuple[Callable[[Graph], object], str | None]:
         if self.graph_keys[-1] in self._confirmed:

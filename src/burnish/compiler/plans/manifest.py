@@ -55,9 +55,8 @@ def decode(fields: Fields, files: Mapping[str, str], folder: Path) -> list[Recip
 
 def _encode(recipe: Recipe, earlier_files: Mapping[str, str]) -> tuple[Fields, dict[str, str]]:
     files, regions, sources = dict(earlier_files), [], {}
-    plan = recipe.plan or Plan()
-    for key, winner in plan.winners.items():
-        problem = plan.problems[key]
+    for problem, winner in (recipe.plan or Plan()).solved:
+        key = problem.key
         reference, sources[key] = f"references/{key}.py", f"{winner.kind}s/{key}.py"
         if files.get(sources[key], winner.source) != winner.source:  # another shape has another winner for it
             sources[key] = f"{winner.kind}s/{key}_{winner.key}.py"
@@ -81,13 +80,12 @@ def _encode(recipe: Recipe, earlier_files: Mapping[str, str]) -> tuple[Fields, d
 
 
 def _decode(fields: Fields, files: Mapping[str, str], folder: Path) -> Recipe:
-    problems, winners = {}, {}
+    solved = []
     for region in fields["regions"]:
         problem, winner = decode_problem(region, files[region["reference"]]), region["winner"]
-        problems[problem.key] = problem
-        winners[problem.key] = Candidate(winner["name"], winner["kind"], files[winner["source"]])
+        solved.append((problem, Candidate(winner["name"], winner["kind"], files[winner["source"]])))
     return Recipe(
-        plan=Plan(winners, None, problems) if fields["runs"]["compiled"] else None,
+        plan=Plan.of(solved) if fields["runs"]["compiled"] else None,
         cuda_graphs=fields["runs"]["cuda_graphs"],
         max_autotune=fields["runs"]["max_autotune"],
         permissions=Permissions(**fields["permissions"]),

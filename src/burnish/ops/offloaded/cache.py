@@ -56,7 +56,7 @@ class OffloadedCache:
         if not 0 <= fetches <= resident - _FORCED:
             raise BurnishError(f"fetches is {fetches}, and must be from 0 to {_FORCED} less than resident, {resident}.")
         count = cdiv(max_length, page_size)
-        self._max_length, self._page_size, self._fetches = max_length, page_size, min(fetches, count)
+        self._max_length, self._fetches = max_length, min(fetches, count)
         self._slots = torch.zeros(
             (batch, kv_heads, min(resident, count), page_size, 2, dim), dtype=dtype, device=device
         )
