@@ -12,6 +12,7 @@ from burnish.compiler.confirm import Contest
 from burnish.compiler.generation import find_step
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
+from burnish.judge.model_checks import check_as_given
 from burnish.judge.workload import Workload
 
 from support import interpreter
@@ -55,7 +56,7 @@ def test_a_static_cache_is_not_copied_for_a_run_and_is_put_back():
 
     with torch.no_grad(), Workload(model, call.args, call.kwargs) as workload:
         assert any(each is cache for each in workload.run(model).values()) and cache.get_seq_length() == 6
-        checked = workload.check_as_given({"right": model, "wrong": forgetful})
+        checked = check_as_given(workload, {"right": model, "wrong": forgetful})
     assert cache.get_seq_length() == 5 and torch.equal(cache.layers[1].keys, keys)
     assert not checked.caveat and not checked.comparisons["right"].fault and checked.comparisons["wrong"].fault
 

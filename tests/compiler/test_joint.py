@@ -20,6 +20,7 @@ from burnish.core.inductor_api import copy_module
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.judge.lease import Lease
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 from support import interpreter
@@ -88,7 +89,7 @@ def test_a_plan_runs_both_halves_and_a_fault_in_either_is_found():
         assert not audit(graphs, plan, Tf32.NONE) and audit(graphs, wrong, Tf32.NONE).keys() == problems.keys()
         workload.reset()
         fast = dropin(model, Variant(model, plan).forward)
-        checked = workload.check({"": fast})
+        checked = check_models(workload, {"": fast})
         assert checked.caveat is None and checked.comparisons[""].fault is None
     with recording_calls() as calls:
         result = fast(*args)
@@ -114,7 +115,7 @@ def test_the_kernels_in_a_compiled_step(halves):
         assert len(regions) == 2 * len(halves) and not audit(graphs, plan, Tf32.NONE)
         workload.reset()
         fast = dropin(function, Variant(function, plan).forward)
-        assert workload.check({"": fast}).comparisons[""].fault is None
+        assert check_models(workload, {"": fast}).comparisons[""].fault is None
     with recording_calls() as calls:
         fast(*args).sum().backward()
     assert len(calls) == (4 if len(halves) == 2 else 1)

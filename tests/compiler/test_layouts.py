@@ -16,6 +16,7 @@ from burnish.compiler.variants import Variant
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 from burnish.core.torch_api import tree_leaves
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 from support import interpreter
@@ -130,5 +131,5 @@ def test_a_plan_s_regions_get_channels_last_through_inductor():
     with torch.no_grad(), Workload(model, (x,), {}) as workload:
         _, plan = captured_plan(workload, "assert inputs[0].shape[1] == 3 or inputs[0].stride(1) == 1")
         fast = dropin(model, Variant(model, plan).forward)
-        assert workload.check({"": fast}).comparisons[""].fault is None
+        assert check_models(workload, {"": fast}).comparisons[""].fault is None
         assert len(plan.winners) == 3 and fast(x).is_contiguous()

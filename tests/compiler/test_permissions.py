@@ -7,6 +7,7 @@ from torch import nn
 import burnish
 from burnish.compiler.dropin import dropin, plain_forward
 from burnish.compiler.permissions import Permissions
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 from support.models import flops, optimize, pooled
@@ -79,7 +80,7 @@ def test_a_fault_is_still_seen_at_a_lossy_precision():
     model, x = nn.Linear(64, 32), torch.randn(8, 64)
     lossy = dropin(model, Permissions("bf16", widens_outputs=True).applied_to(plain_forward(model)))
     with Workload(model, (x,), {}) as workload:
-        checked = workload.check({"same": lossy, "off": lambda x: 1.03 * lossy(x)}, lossy)
+        checked = check_models(workload, {"same": lossy, "off": lambda x: 1.03 * lossy(x)}, lossy)
     assert checked.caveat is None and [bool(each.fault) for each in checked.comparisons.values()] == [False, True]
 
 
@@ -124,7 +125,7 @@ def test_tf32_is_in_force_only_inside_a_call(device):
 
 def test_a_large_model_is_never_copied_whole(monkeypatch):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
-    monkeypatch.setattr("burnish.judge.workload._MOST_COPIED_BYTES", 2 * 65 * 64 * 4)
+    monkeypatch.setattr("burnish.judge.model_checks._MOST_COPIED_BYTES", 2 * 65 * 64 * 4)
     addresses, copied = [each.data_ptr() for each in model.parameters()], []
 
     def count(*_):
@@ -138,5 +139,5 @@ def test_a_large_model_is_never_copied_whole(monkeypatch):
         return nn.functional.linear(model[:-1](x), last, model[-1].bias)
 
     with Workload(model, (torch.randn(4, 64),), {}) as workload:
-        checked = workload.check({"stale": stale})
+        checked = check_models(workload, {"stale": stale})
     assert max(copied) == 2 and checked.caveat is None and "other weights" in checked.comparisons["stale"].fault

@@ -12,6 +12,7 @@ from burnish.compiler.partition import partition
 from burnish.compiler.variants import Variant
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 from support.graphs import matmul_region, meta, trace
@@ -55,7 +56,7 @@ def test_convolutions_are_replaced_with_their_statistics_and_pooling():
         graphs, plan = captured_plan(workload)
         assert audit(graphs, plan, Tf32.NONE) == {}
         with recording_calls() as calls:
-            checked = workload.check({"": dropin(model, Variant(model, plan).forward)})
+            checked = check_models(workload, {"": dropin(model, Variant(model, plan).forward)})
     assert checked.comparisons[""].fault is None and len(calls) >= 3 * 3  # three calls of the model
 
 

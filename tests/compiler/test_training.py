@@ -19,6 +19,7 @@ from burnish.compiler.dropin import dropin
 from burnish.compiler.kernel_ops import recording_calls
 from burnish.compiler.variants import Variant
 from burnish.core.precision import Tf32
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 from support.models import Pooled, flops, optimize, pooled, tiny_llama
@@ -93,7 +94,7 @@ def test_regions_of_both_halves_are_replaced(make):
         graphs, plan = captured_plan(workload)
         assert len(graphs) == 2 and not audit(graphs, plan, Tf32.NONE)
         workload.reset()
-        checked = workload.check({"": dropin(model, Variant(model, plan, eager_random=True).forward)})
+        checked = check_models(workload, {"": dropin(model, Variant(model, plan, eager_random=True).forward)})
         assert checked.caveat is None and checked.comparisons[""].fault is None
     with recording_calls() as calls:
         loss = dropin(model, Variant(model, plan).forward)(*args)["loss"]
@@ -109,7 +110,7 @@ def test_a_fault_in_the_backward_alone_is_found():
         assert len(audit(graphs, plan, Tf32.NONE)) == 1
         workload.reset()
         fast = dropin(model, Variant(model, plan, eager_random=True).forward)
-        assert "relative error" in workload.check({"": fast}).comparisons[""].fault
+        assert "relative error" in check_models(workload, {"": fast}).comparisons[""].fault
         with torch.enable_grad():
             ours, theirs = ((workload.reset(), each(*args)["loss"])[1] for each in (fast, model))
     torch.testing.assert_close(ours, theirs)
@@ -124,7 +125,7 @@ def test_a_gradient_that_should_be_zero_is_still_checked():
         return outputs | {"loss": outputs["loss"] + 1e-3 * (bias - bias.detach())}
 
     with torch.no_grad(), Workload(model, args, {}, train=True) as workload:
-        assert "relative error" in workload.check({"": skewed}).comparisons[""].fault
+        assert "relative error" in check_models(workload, {"": skewed}).comparisons[""].fault
 
 
 def test_in_bf16():

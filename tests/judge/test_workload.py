@@ -1,16 +1,19 @@
 """The whole-model check."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
-from burnish.judge import float64
+from burnish.judge import distances, float64
+from burnish.judge.model_checks import check_models
 from burnish.judge.workload import Workload
 
 
 def check(model, args, **stand_ins):
     with torch.no_grad(), Workload(model, args, {}) as workload:
-        return workload.check(stand_ins)
+        return check_models(workload, stand_ins)
 
 
 def test_remembered_outputs_and_ignored_weights_are_found():
@@ -118,5 +121,31 @@ def test_the_grouped_product_of_a_mixture_of_experts_has_a_float64_run(shapes):
         return torch.nn.functional.grouped_mm(a, b, offs=ends)
 
     with torch.no_grad(), Workload(experts, [torch.randn(shape) for shape in shapes], {}) as workload:
-        checked = workload.check({"same": experts, "off": lambda a, b: 1.001 * experts(a, b)})
+        checked = check_models(workload, {"same": experts, "off": lambda a, b: 1.001 * experts(a, b)})
     assert checked.caveat is None and [bool(each.fault) for each in checked.comparisons.values()] == [False, True]
+
+
+@pytest.mark.parametrize("bias", [None, (), (1,), (50,), (7, 1), (7, 50)])
+def test_a_large_weight_is_widened_by_columns(bias, monkeypatch):
+    monkeypatch.setattr(float64, "_MOST_WIDENED", 9 * 16)
+    monkeypatch.setattr(float64, "_LEAST_COLUMNS", 1)
+    operands = [torch.randn(shape).bfloat16() for shape in (bias, (7, 9), (9, 50)) if shape is not None]
+    op, scales = (torch.mm, {}) if bias is None else (torch.addmm, {"beta": 0.5, "alpha": 3})
+    with float64.Float64():
+        found = op(*operands, **scales)
+    torch.testing.assert_close(found, op(*(each.double() for each in operands), **scales), rtol=1e-14, atol=1e-14)
+
+
+def peak_bytes(function):
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        function()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+def test_checking_a_vocabularys_head_holds_one_result_at_a_time_and_no_wide_weight(monkeypatch):
+    monkeypatch.setattr(float64, "_MOST_WIDENED", 1 << 15)
+    monkeypatch.setattr(distances, "CHUNK_ELEMENTS", 1 << 16)
+    head, x = nn.Linear(128, 8192), torch.randn(128, 128)  # so the logits are as large as the weight
+    peak = peak_bytes(lambda: check(head, (x,), first=head, second=head))
+    assert 5 < peak / head.weight.nbytes < 5.75  # the perturbed weight, eager's logits, a result, and two for float64's

@@ -8,6 +8,7 @@ from burnish.compiler.permissions import STRICT, Permissions, is_bf16
 from burnish.core.errors import BurnishError, blame
 from burnish.core.task import Model
 from burnish.core.torch_api import tree_leaves
+from burnish.judge.model_checks import check_as_given
 from burnish.judge.settings import tf32_allowed
 from burnish.judge.workload import Workload
 
@@ -48,7 +49,7 @@ def _objection(workload: Workload, asked: Permissions, quality: Quality | None) 
         return "your settings allow TF32 already" if workload.device.type == "cuda" else "a CPU has no TF32"
     lossy = dropin(workload.model, asked.applied_to(plain_forward(workload.model)))
     try:
-        checked = workload.check_as_given({"": lossy}, eager=lossy)
+        checked = check_as_given(workload, {"": lossy}, eager=lossy)
     except BurnishError as error:
         return f"the model fails at it ({blame(error.__cause__ or error)})"
     if checked.caveat:

@@ -19,6 +19,7 @@ from burnish.core.nouns import Plan, Speedup
 from burnish.core.progress import Progress
 from burnish.core.task import Model
 from burnish.judge.lease import Lease
+from burnish.judge.model_checks import check_models
 from burnish.judge.timing import LEAST_GAIN, is_gain, is_noisy, keep_busy, speedup
 from burnish.judge.tolerance import Comparison
 from burnish.judge.workload import Workload
@@ -176,7 +177,7 @@ class Contest:
         """Against eager with the same permissions."""
         eager = self._model(Variant(self._workload.model, None, permissions=permissions))
         models = {side.variant.name: self._model(side.twin) for side in sides}
-        checked = self._workload.check(models, eager, frozen=permissions.freeze)
+        checked = check_models(self._workload, models, eager, frozen=permissions.freeze)
         self.caveat = checked.caveat
         for side in sides:
             side.comparison = checked.comparisons[side.variant.name]

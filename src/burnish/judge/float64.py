@@ -24,6 +24,8 @@ aten = torch.ops.aten
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
 }
+_MOST_WIDENED = 1 << 25  # elements of a product's right operand at a time, which is 256 MB
+_LEAST_COLUMNS = 256  # with fewer, reading the left operand again would take longer than multiplying
 _MOST_TAPS = 600_000_000  # of one image, which is 5 GB
 
 
@@ -55,20 +57,36 @@ def _transposed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
+def _has_large_weight(op: Any, args: Any) -> bool:
+    is_dense = op in (aten.mm.default, aten.addmm.default) and all(each.layout == torch.strided for each in args)
+    return is_dense and args[-1].dtype in _WIDER and args[-1].numel() > _MOST_WIDENED
+
+
+def _by_columns(op: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """A product that never holds its right operand in float64 whole. A vocabulary's head would take gigabytes."""
+    *biases, left, right = *map(widen, args[:-1]), args[-1]
+    depth, width = right.shape
+    result, step = left.new_empty(len(left), width), max(_MOST_WIDENED // depth, _LEAST_COLUMNS)
+    for columns in (slice(start, start + step) for start in range(0, width, step)):
+        own = [each.expand_as(result)[:, columns] for each in biases]
+        result[:, columns] = op(*own, left, widen(right[:, columns]), **kwargs)
+    return result
+
+
 def _grouped_product(
     a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None = None, bias: None = None, out_dtype: object = None
 ) -> torch.Tensor:
     """The product of a mixture's experts, which has no float64 kernel. `offs` ends the groups of a 2-D operand."""
     if offs is None:
-        return a @ b
+        return widen(a) @ widen(b)
     groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
     if a.dim() == b.dim():
-        return torch.stack([a[:, group] @ b[group] for group in groups])
+        return torch.stack([widen(a[:, group]) @ widen(b[group]) for group in groups])
     if a.dim() == 3:
         return _grouped_product(b.mT, a.mT, offs).mT.contiguous()
-    result = a.new_zeros(len(a), b.shape[2])
+    result = a.new_zeros(len(a), b.shape[2], dtype=torch.float64)
     for group, weight in zip(groups, b, strict=True):
-        result[group] = a[group] @ weight
+        result[group] = widen(a[group]) @ widen(weight)
     return result
 
 
@@ -100,11 +118,13 @@ class Float64(Interceptor):
             return op(*args, **kwargs)
         if op is aten.embedding.default:  # a vocabulary's table would take gigabytes
             return widen(op(*args, **kwargs))
+        if op is GROUPED_PRODUCT:
+            return _grouped_product(*args, **kwargs)
+        if _has_large_weight(op, args):
+            return _by_columns(op, args, kwargs)
         args, kwargs = tree_map(widen, (args, kwargs))
         if op is aten.convolution.default and not kwargs and _is_slow_in_cudnn(*args):
             return _transposed(*args)
-        if op is GROUPED_PRODUCT:
-            return _grouped_product(*args, **kwargs)
         if op in GPU_OPS + GPU_BACKWARD_OPS and (call := FusedAttention.of_call(op, args, kwargs)):
             return fused_attention(op, args, kwargs, call)
         if not is_random(op):
