@@ -66,7 +66,8 @@ def _by_columns(op: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     """A product that never holds its right operand in float64 whole. A vocabulary's head would take gigabytes."""
     *biases, left, right = *map(widen, args[:-1]), args[-1]
     depth, width = right.shape
-    result, step = left.new_empty(len(left), width), max(_MOST_WIDENED // depth, _LEAST_COLUMNS)
+    result: torch.Tensor = left.new_empty(len(left), width)
+    step = max(_MOST_WIDENED // depth, _LEAST_COLUMNS)
     for columns in (slice(start, start + step) for start in range(0, width, step)):
         own = [each.expand_as(result)[:, columns] for each in biases]
         result[:, columns] = op(*own, left, widen(right[:, columns]), **kwargs)
@@ -78,7 +79,7 @@ def _grouped_product(
 ) -> torch.Tensor:
     """The product of a mixture's experts, which has no float64 kernel. `offs` ends the groups of a 2-D operand."""
     if offs is None:
-        return widen(a) @ widen(b)
+        return torch.matmul(widen(a), widen(b))
     groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
     if a.dim() == b.dim():
         return torch.stack([widen(a[:, group]) @ widen(b[group]) for group in groups])
