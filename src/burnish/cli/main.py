@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `--help` is instant."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -43,3 +44,5 @@ def main() -> None:
     except BurnishError as error:
         print(f"burnish: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python would take a second to collect PyTorch's objects on its way out

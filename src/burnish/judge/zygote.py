@@ -21,8 +21,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def serve_forks(control: Connection) -> None:
     """Answer `("fork", environment)` with a process id and `("kill", pid)` with its exit code, until the owner goes."""
+    gc.disable()  # what imports make lasts, and walking it again and again delays the first fork
     control.recv()()
     gc.freeze()  # or each fork would copy every page, when its collector first walks the objects
+    gc.enable()
     _adopt_orphans()
     children: set[int] = set()
     try:
