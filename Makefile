@@ -2,8 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # OpenMP's threads spin at every barrier, and lose a time slice there when the cores are shared.
 # Inductor would start another Python in every process, to see whether the CPU's vector instructions load.
-# Page faults are slow in a virtual machine, and a heap of huge pages has fewer.
-TESTING := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1
+TESTING := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 INTERNALS := tests/compiler/test_optimize.py tests/compiler/test_plans.py tests/compiler/test_stitch.py \
 	tests/compiler/test_partition.py tests/compiler/test_rules.py tests/codegen/test_build.py \
 	tests/codegen/test_attention_graphs.py tests/codegen/test_pointwise.py tests/referee/test_api.py

@@ -48,7 +48,7 @@ def pytest_sessionstart():
 
 
 def pytest_collection_finish():
-    """The imports and the tests themselves last, and would cost every later collection a second."""
+    """The imports and the tests themselves last, so no later collection needs to walk them."""
     gc.collect()
     gc.freeze()
 
