@@ -96,12 +96,12 @@ def perturbed(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return torch.empty_like(weight).normal_(0, 0.2 * typical, generator=generator).add_(weight)
 
 
-def varied(example: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def varied(example: torch.Tensor, generator: torch.Generator, least: float = 0.25) -> torch.Tensor:
     """Another input for a whole model: each element moves part of the way to zero, but for a mask's huge values.
 
     So probabilities and indices stay in range. Out of range they could trip an assertion on the device, which would
     end the user's CUDA context. Wilder inputs are for regions, which run in a worker.
     """
-    factors = torch.empty_like(example).uniform_(0.25, 1, generator=generator)
+    factors = torch.empty_like(example).uniform_(least, 1, generator=generator)
     huge = torch.finfo(example.dtype).max / 2
     return factors.masked_fill_(example >= huge, 1).masked_fill_(example <= -huge, 1).mul_(example)

@@ -1,9 +1,10 @@
 """Whether what stands for a whole model computes it: on the user's call, on other inputs, and with other weights."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.gradients import least_sizes
 from burnish.judge.inputs import perturbed, varied
 from burnish.judge.state import Journal, swapped
-from burnish.judge.tolerance import Comparison, Known, compare
+from burnish.judge.tolerance import FEW, SAMPLES, Comparison, Known, compare
 from burnish.judge.workload import Call, Workload, intercepted, tensors_in
 
 _MOST_COPIED_BYTES = 3 << 29  # of weights at a time, so that a large model needs little memory beyond its own
 _MOST_WIDE_BYTES = 2 << 30  # of float64 weights, for a model that does not run unless they are all there at once
+_MOST_NUDGED_BYTES = 64 << 20  # the smallest weights, those of norms above all, change every rounding after them
+_NUDGE = 15 / 16  # some ulps of bf16, so that roundings fall anew and sizes stay
 
 
 @dataclass(frozen=True)
@@ -38,25 +41,18 @@ def check_models(
     `eager` sets the tolerance, if it is not the model itself. `frozen` ones need not follow the weights.
     """
     generator = torch.Generator(workload.device).manual_seed(0)
-
-    def can_vary(leaf: Any) -> bool:
-        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.device == workload.device
-        return is_dense and leaf.is_floating_point() and leaf.itemsize > 1
-
-    def other_input(leaf: Any) -> Any:
-        if isinstance(leaf, Parameter) or not can_vary(leaf):
-            return leaf
-        return varied(leaf, generator).requires_grad_(leaf.requires_grad)
-
-    weights = [each for each in workload.state if isinstance(each, Parameter) and can_vary(each) and not frozen]
-    given = check_as_given(workload, models, eager)
+    vary = partial(varied, generator=generator)
+    weights = [each for each in workload.state if isinstance(each, Parameter) and _can_vary(each, workload)]
+    weights = [] if frozen else weights
+    nudged = next(_groups(sorted(weights, key=torch.numel), _MOST_NUDGED_BYTES), [])
+    given = _Trial(workload, workload.call, eager, nudged).check(models)
     comparisons = dict(given.comparisons)
-    for changed in [[], *_groups(weights)]:
+    for changed in [[], *_groups(weights, _MOST_COPIED_BYTES)]:
         name = "other weights" if changed else "other inputs"
-        call = workload.call if changed else tree_map(other_input, workload.call)
+        call = workload.call if changed else _other_inputs(workload, workload.call, vary)
         # The model may refuse such values, which says nothing about those who stand for it.
         with suppress(BurnishError), swapped(changed, (perturbed(each, generator) for each in changed)):
-            for key, found in _Trial(workload, call, eager).check(models).comparisons.items():
+            for key, found in _Trial(workload, call, eager, nudged).check(models).comparisons.items():
                 if found.fault and not comparisons[key].fault:
                     comparisons[key] = replace(found, fault=f"with {name}, {found.fault}")
     return Checked(comparisons, given.caveat)
@@ -67,10 +63,14 @@ def check_as_given(workload: Workload, models: Mapping[str, Model], eager: Model
 
 
 class _Trial:
-    """One call, with eager's results and float64's."""
+    """One call, with eager's results and float64's. Calls near it have its inputs and the `nudged` weights moved."""
 
-    def __init__(self, workload: Workload, call: Call, yardstick: Model | None) -> None:
+    def __init__(
+        self, workload: Workload, call: Call, yardstick: Model | None, nudged: Sequence[torch.Tensor] = ()
+    ) -> None:
         self._workload, self._call, self._journal = workload, call, Journal()
+        self._yardstick, self._nudged = yardstick, nudged
+        self._nearby: dict[bool, list[dict[int, float]]] = {}
         self._watched = self._tensors_of(call)
         self._written: set[int] = set()
         self._gradient_count = len(workload.sources(call)) if workload.train else 0
@@ -147,7 +147,28 @@ class _Trial:
         return sizes
 
     def _compare(self, results: Sequence[torch.Tensor], sizes: Sequence[float]) -> Comparison:
-        return compare(results, self._eager, self._exact, False, self._arithmetic, sizes, self._known)
+        nearby = None if self._exact is None else self._errors_nearby
+        return compare(results, self._eager, self._exact, False, self._arithmetic, sizes, self._known, nearby)
+
+    def _errors_nearby(self, index: int) -> list[float]:
+        is_gradient = index >= len(self._eager) - self._gradient_count
+        if is_gradient not in self._nearby:
+            workload = self._workload if is_gradient else self._workload.without_backward()
+            self._nearby[is_gradient] = [self._errors_when_nudged(workload, seed) for seed in range(1, SAMPLES)]
+        return [errors[index] for errors in self._nearby[is_gradient] if index in errors]
+
+    def _errors_when_nudged(self, workload: Workload, seed: int) -> dict[int, float]:
+        """‖eager - exact‖ of each result that has few values. There are none if that call proves nothing."""
+        nudge = partial(varied, generator=torch.Generator(workload.device).manual_seed(seed), least=_NUDGE)
+        with suppress(BurnishError, torch.OutOfMemoryError), swapped(self._nudged, map(nudge, self._nudged)):
+            near = _Trial(workload, _other_inputs(workload, self._call, nudge), self._yardstick)
+            results = zip(self._eager, near._eager, near._exact or (), strict=False)
+            return {
+                index: float(torch.linalg.vector_norm(eager.to(torch.cdouble) - exact.to(torch.cdouble)))
+                for index, (own, eager, exact) in enumerate(results)
+                if own.numel() < FEW and own.shape == eager.shape == exact.shape
+            }
+        return {}
 
 
 class _Narrowest(Interceptor):
@@ -161,11 +182,26 @@ class _Narrowest(Interceptor):
         return op(*args, **kwargs)
 
 
-def _groups(weights: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def _can_vary(leaf: Any, workload: Workload) -> bool:
+    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.device == workload.device
+    return is_dense and leaf.is_floating_point() and leaf.itemsize > 1
+
+
+def _other_inputs(workload: Workload, call: Call, vary: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    def other(leaf: Any) -> Any:
+        if isinstance(leaf, Parameter) or not _can_vary(leaf, workload):
+            return leaf
+        return vary(leaf).requires_grad_(leaf.requires_grad)
+
+    changed: Call = tree_map(other, call)
+    return changed
+
+
+def _groups(weights: Sequence[torch.Tensor], most_bytes: int) -> Iterator[list[torch.Tensor]]:
     """All of them in turn, as many at a time as may be copied."""
     group, size = list[torch.Tensor](), 0
     for weight in weights:
-        if group and size + weight.nbytes > _MOST_COPIED_BYTES:
+        if group and size + weight.nbytes > most_bytes:
             yield group
             group, size = [], 0
         group.append(weight)

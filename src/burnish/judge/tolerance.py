@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -13,6 +14,12 @@ MULTIPLE = 4
 
 FLIPPED_SHARE = 0.02
 """The share of a whole model's output rows that may differ freely, since routing and argmax can flip."""
+
+FEW = 8
+"""On fewer values eager's error is luck: a number errs four times as much as an equally exact one in 16% of calls."""
+
+SAMPLES = 16
+"""The calls on which eager's error is then measured. That makes it 0.1%."""
 
 Known = dict[tuple[int, int, float], Errors]
 """Eager's errors, kept by a caller who judges several results. It must keep the references alive and unchanged."""
@@ -50,17 +57,23 @@ def compare(
     arithmetic: torch.dtype | None = None,
     least_sizes: Sequence[float] = (),
     known: Known | None = None,
+    nearby: Callable[[int], Sequence[float]] | None = None,
 ) -> Comparison:
     """Judge `results`. Strictly, every element counts; otherwise a few rows may differ.
 
     With no `exact` run, only gross faults are found: a distance from eager beyond the trust limit. That is the limit
     of `arithmetic`, the narrowest type that eager computed in, if the outputs are wider.
+
+    `nearby` takes an output's index, and gives ‖eager - exact‖ for it on up to `SAMPLES - 1` calls near this one.
     """
     if len(results) != len(eager):
         return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
     references = [None] * len(eager) if exact is None else exact
     judged = zip(results, eager, references, least_sizes or [0.0] * len(eager), strict=True)
-    each = [compare_one(one, near, true, strict, floor, size, arithmetic, known) for one, near, true, size in judged]
+    each = [
+        compare_one(one, near, true, strict, floor, size, arithmetic, known, partial(nearby, index) if nearby else None)
+        for index, (one, near, true, size) in enumerate(judged)
+    ]
     faults = (f"output {index} {one.fault}" for index, one in enumerate(each) if one.fault)
     worst = max((one for one in each if one.conclusive), key=lambda one: one.error, default=Comparison())
     return Comparison(next(faults, None), worst.error, worst.eager_error, all(one.conclusive for one in each))
@@ -75,6 +88,7 @@ def compare_one(
     least_size: float = 0.0,
     arithmetic: torch.dtype | None = None,
     known: Known | None = None,
+    nearby: Callable[[], Sequence[float]] | None = None,
 ) -> Comparison:
     """Errors are taken relative to the exact values, or to `least_size` where those are smaller."""
 
@@ -102,7 +116,12 @@ def compare_one(
     spared = 0 if strict else int(FLIPPED_SHARE * len(theirs.sizes.rows))
     if theirs.norm(spared) > trusted(eager.dtype):
         return Comparison(None, error, eager_error, conclusive=False)
-    measures = [("relative error", ours.norm(spared), max(MULTIPLE * theirs.norm(spared), least(eager.dtype)))]
+    usual = theirs.norm(spared)
+    passes_anyway = error <= max(MULTIPLE * usual / math.sqrt(SAMPLES), least(eager.dtype))
+    if nearby and eager.numel() < FEW and not passes_anyway:
+        others = (distance / theirs.sizes.norm for distance in nearby())
+        usual = rms(torch.tensor([usual, *(each for each in others if each <= trusted(eager.dtype))]))
+    measures = [("relative error", ours.norm(spared), max(MULTIPLE * usual, least(eager.dtype)))]
     if strict:
         measures.append(("worst error", ours.worst(), max(MULTIPLE * theirs.worst(), 2 * least(eager.dtype))))
     faults = (f"has {name} {got:.1e} (allowed {limit:.1e})" for name, got, limit in measures if not got <= limit)

@@ -96,6 +96,11 @@ class Workload:
             return outputs
         return outputs, self._backward(tensors_in(outputs), self.sources(call or self.call))
 
+    def without_backward(self) -> "Workload":
+        twin = copy.copy(self)
+        twin.train = False
+        return twin
+
     def _forward(self, model: Model, call: Call) -> Any:
         args, kwargs = call if self._is_flat else tree_map(self._own_copy, call)
         if not self.train:
