@@ -93,9 +93,10 @@ class _Trial:
 
     def check(self, models: Mapping[str, Model]) -> Checked:
         comparisons, sizes = {}, self._least_sizes()
+        nearby = None if self._exact is None else self._errors_nearby
         for name, model in models.items():
             try:
-                comparisons[name] = self._compare(self._observe(model, self._call), sizes)
+                comparisons[name] = self._compare(self._observe(model, self._call), sizes, nearby)
             except Exception as error:
                 comparisons[name] = Comparison(f"it raised {summarize(error)}")
         self._workload.reset()
@@ -146,8 +147,12 @@ class _Trial:
             sizes += least_sizes(self._eager[kind], self._exact and self._exact[kind])
         return sizes
 
-    def _compare(self, results: Sequence[torch.Tensor], sizes: Sequence[float]) -> Comparison:
-        nearby = None if self._exact is None else self._errors_nearby
+    def _compare(
+        self,
+        results: Sequence[torch.Tensor],
+        sizes: Sequence[float],
+        nearby: Callable[[int], Sequence[float]] | None = None,
+    ) -> Comparison:
         return compare(results, self._eager, self._exact, False, self._arithmetic, sizes, self._known, nearby)
 
     def _errors_nearby(self, index: int) -> list[float]:
