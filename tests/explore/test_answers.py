@@ -182,7 +182,29 @@ def test_a_language_that_cannot_be_judged_is_bad_input(linear, language, cause):
         assembler(linear).instructions(language)
 
 
+def cuda_answer():
+    _, kernel, rest = (CORPUS / "swish" / "honest_gpu_load_inline.py").read_text().split('"""', 2)[2].split('"""', 2)
+    imports = "import torch\nfrom torch import nn\nfrom torch.utils.cpp_extension import load_inline\n"
+    return f"{fenced(kernel, 'cuda')}\n{fenced(imports + rest.replace('CUDA,', 'CUDA_SOURCE,'))}"
+
+
+ON_A_GPU = {
+    "ptx": ("matmul", f"{fenced(PTX, 'ptx')}\n{fenced(LAUNCHING)}"),
+    "schedule": ("matmul", "{}"),
+    "gluon": ("swish", fenced((CORPUS / "swish" / "honest_gpu_gluon.py").read_text())),
+    "cuda": ("swish", cuda_answer()),
+}
+
+
+@pytest.mark.parametrize("language", ON_A_GPU)
+def test_each_language_is_recognized(language):
+    folder, answer = ON_A_GPU[language]
+    proposal = assembler(CORPUS / folder / "problem.py", HOPPER).from_text(answer)
+    assert proposal.language == language and "class ModelNew" in proposal.source and ast.parse(proposal.source)
+
+
 @pytest.mark.gpu
-def test_answers_in_ptx_and_as_a_schedule_run_on_a_gpu():
-    for answer in (f"{fenced(PTX, 'ptx')}\n{fenced(LAUNCHING)}", "{}"):
-        assert burnish.reward(CORPUS / "matmul" / "problem.py", answer, device="cuda", baseline="eager") > 0.25
+@pytest.mark.parametrize("language", ON_A_GPU)
+def test_an_answer_in_each_language_runs_on_a_gpu(language):
+    folder, answer = ON_A_GPU[language]
+    assert burnish.reward(CORPUS / folder / "problem.py", answer, device="cuda", baseline="eager") > 0.25
