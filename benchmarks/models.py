@@ -9,10 +9,12 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import timm
 import torch
@@ -20,6 +22,8 @@ import transformers as hf
 
 import burnish
 from burnish.formats.hubs import DTYPES
+from burnish.judge import bench
+from burnish.search.executor import Executor
 
 Built = tuple[torch.nn.Module, dict[str, Any]]
 
@@ -76,15 +80,33 @@ def measure(name: str, setting: str, budget: float) -> dict[str, Any]:
     torch.set_default_dtype(torch.float32)
     with torch.no_grad():
         model.eval()(**call)
-    own_peak, peaks, reset = torch.cuda.max_memory_allocated(), [], torch.cuda.reset_peak_memory_stats
-    # Burnish resets the counter to measure each side.
-    torch.cuda.reset_peak_memory_stats = lambda *args: (peaks.append(torch.cuda.max_memory_allocated()), reset(*args))
-    started = time.monotonic()
-    report = burnish.explain(burnish.optimize(model, (), call, budget=budget)).to_dict()
+    own_peak, started = torch.cuda.max_memory_allocated(), time.monotonic()
+    with noting_peaks() as peaks:
+        report = burnish.explain(burnish.optimize(model, (), call, budget=budget)).to_dict()
     for region in report["regions"]:
         del region["source"]
-    peak = max(*peaks, torch.cuda.max_memory_allocated())  # of this process: the workers' memory comes on top
-    return report | {"wall_s": time.monotonic() - started, "optimizing_peak_over_own": peak / own_peak}
+    costs = {"budget": budget, "wall_s": time.monotonic() - started, "optimizing_peak_over_own": max(peaks) / own_peak}
+    return report | costs
+
+
+@contextmanager
+def noting_peaks() -> Iterator[list[int]]:
+    """Of the tensors on the card. While a region is judged, those of the worker are added to this process's."""
+    peaks: list[int] = []
+    reset, judge = torch.cuda.reset_peak_memory_stats, Executor.judge
+
+    def resetting(*args: Any) -> None:  # as Burnish does to measure each side
+        peaks.append(torch.cuda.max_memory_allocated())
+        reset(*args)
+
+    def judging(executor: Executor, step: Any, *args: Any, timeout: float) -> Any:
+        if step is bench.clear:
+            peaks.append(torch.cuda.memory_allocated() + judge(executor, torch.cuda.max_memory_allocated, timeout=60))
+        return judge(executor, step, *args, timeout=timeout)
+
+    with mock.patch("torch.cuda.reset_peak_memory_stats", resetting), mock.patch.object(Executor, "judge", judging):
+        yield peaks
+    peaks.append(torch.cuda.max_memory_allocated())
 
 
 def rows_in(path: Path) -> list[dict[str, Any]]:
