@@ -1,6 +1,7 @@
 """Compiles a candidate's kernels on the CPU and reads what they need, so that hopeless ones never reach the card."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from burnish.codegen import nvrtc, triton_api
@@ -57,5 +58,14 @@ def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
         candidate.load()(*(spec.empty("meta") for spec in inputs))
         for kernel in kernels:
             triton_api.load_onto_device(kernel)
+    for launch in launches:
+        launch.load_onto_device()
+
+
+@contextmanager
+def preloading_in_parallel() -> Iterator[None]:
+    """Inside, launches on meta tensors only compile for the current GPU, on all cores and without using the card."""
+    with triton_api.compiling_in_parallel(), nvrtc.recording_only() as launches:
+        yield
     for launch in launches:
         launch.load_onto_device()

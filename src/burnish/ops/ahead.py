@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from burnish.codegen import nvrtc, triton_api
+from burnish.codegen.build import preloading_in_parallel
 from burnish.ops.declaration import Kernel, Op
 from burnish.ops.dispatch import objection
 
@@ -21,7 +21,7 @@ def rehearse(op: Op, kernel: Kernel, args: Sequence[Any]) -> None:
 
 def compile_ahead(op: Op, cases: Iterable[str], every_kernel: bool) -> None:
     """For the current GPU, on all cores, and without using the card."""
-    with triton_api.compiling_in_parallel(), nvrtc.recording_only() as launches:
+    with preloading_in_parallel():
         for case in cases:
             args = op.arguments(case, META)
             if any(torch.is_tensor(each) and each.numel() == 0 for each in args):
@@ -30,5 +30,3 @@ def compile_ahead(op: Op, cases: Iterable[str], every_kernel: bool) -> None:
                 if not objection(op, kernel, args):
                     kernel.forward(False, *args)
                     rehearse(op, kernel, args)
-    for launch in launches:
-        launch.load_onto_device()

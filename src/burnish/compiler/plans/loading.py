@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch.fx import Graph
 
+from burnish.codegen.build import preloading_in_parallel
 from burnish.compiler.buckets.routes import route_for
 from burnish.compiler.buckets.variants import RangeVariants
 from burnish.compiler.dropin import unwrap
@@ -54,8 +55,18 @@ def load(path: str | os.PathLike[str], model: AnyModel) -> AnyModel:
         routes.append(route_for(recipe, ranged.for_recipe(plain, recipe) if recipe.span else _Loaded(plain, recipe)))
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=2)
+    if device.type == "cuda":
+        _compile_kernels([route.recipe.plan for route in routes if route.recipe.plan], device)
     closure: list[torch.Tensor] | None = [] if isinstance(plain, torch.nn.Module) else None
     return cast(AnyModel, Runtime(plain, routes, closure, saved).standing_for(plain))
+
+
+def _compile_kernels(plans: Sequence[Plan], device: torch.device) -> None:
+    """All at once, where the first call would take them one after another."""
+    with torch.cuda.device(device), preloading_in_parallel():
+        for problem, winner in (each for plan in plans for each in plan.solved):
+            if winner.kind == "kernel":
+                winner.load()(*(spec.empty("meta") for spec in problem.inputs))
 
 
 class _Loaded(Variant):
