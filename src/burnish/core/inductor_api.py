@@ -1,6 +1,7 @@
 """The private API of Inductor and AOTAutograd. They take seconds to import, so they load on use."""
 
 import copy
+import functools
 import importlib
 import threading
 from collections import defaultdict
@@ -121,8 +122,26 @@ def compile_graph(
     options |= {"triton.cudagraphs": True} if cuda_graphs else {}
     options |= {"fallback_random": True} if eager_random else {}
     options |= {"max_autotune": True, "coordinate_descent_tuning": True} if max_autotune else {}
+    _describe_ops_briefly()
     compiled: Any = compile_fx(module, list(inputs), config_patches=options)
     return compiled  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _describe_ops_briefly() -> None:
+    """When Inductor first meets a custom op, it prints all that leads to the operands, for a log that is off.
+
+    That text doubles with every residual connection, so an op deep in a model would never be lowered. The change is
+    for good, since a backward is compiled later, and it touches only Burnish's ops.
+    """
+    from torch._inductor.exc import OperatorIssue
+
+    in_full = OperatorIssue.operator_str
+
+    def describe(target: Any, args: Any, kwargs: Any) -> str:
+        return str(target) if getattr(target, "namespace", "") == "burnish" else in_full(target, args, kwargs)
+
+    OperatorIssue.operator_str = staticmethod(describe)  # type: ignore[method-assign]
 
 
 def lower_only(
