@@ -180,8 +180,9 @@ def test_a_reversed_scan_past_two_billion_elements_moves_vectors():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 2**31 + 4096), (2**16 + 1, 2**15), (1, 2**16 + 1, 2**15)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 2**29 + 4096), (2**16 + 1, 2**15), (1, 2**16 + 1, 2**15)], ids=str)
 def test_past_two_billion_elements(shape):
+    """No graph holds a single row that long: to trace `cumsum`, PyTorch sizes a tensor of its length squared."""
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("needs 24 GB of free GPU memory")
     x = torch.zeros(shape, dtype=FP16, device="cuda")
