@@ -33,7 +33,12 @@ def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
     """
     kernels: list[CompiledKernel] = []
     run: Callable[..., CompiledKernel] = JITFunction.run
-    thread = threading.current_thread()
+    launcher, thread = CompiledKernel.__getitem__, threading.current_thread()
+
+    def list_only(kernel: CompiledKernel, grid: Any) -> Any:
+        """A module that has run launches its binaries directly, and would give them the null addresses."""
+        is_inside = threading.current_thread() is thread
+        return (lambda *_, **__: kernels.append(kernel)) if is_inside else launcher(kernel, grid)
 
     def compile_only(function: JITFunction[Any], *args: Any, warmup: bool, **kwargs: Any) -> Any:
         if threading.current_thread() is not thread:
@@ -52,7 +57,12 @@ def compiling_only(arch: int | None) -> Iterator[list[CompiledKernel]]:
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     offline = nullcontext() if arch is None else mock.patch.object(triton.runtime.driver, "_active", driver)
-    with offline, mock.patch.object(JITFunction, "run", compile_only), _same_in_every_process():
+    with (
+        offline,
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(CompiledKernel, "__getitem__", list_only),
+        _same_in_every_process(),
+    ):
         yield kernels
 
 
