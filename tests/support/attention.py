@@ -1,8 +1,10 @@
 """Attention written in plain PyTorch, and its regions and kernels."""
 
 import math
+import re
 from dataclasses import replace
 
+import pytest
 import torch
 
 from burnish.codegen.attention import propose
@@ -95,6 +97,19 @@ def small_kernel(region, **settings):
     skip = settings.get("skip", True) and attention.mask is not None
     tiling = replace(tiling, tma=tiling.tma and can_describe and has_tma, skip=skip)
     return Candidate(str(tiling), "kernel", render(attention, tiling, HOPPER))
+
+
+def team_kernel(region, device="cpu", processors=3, **settings):
+    """On few processors, so that a program takes several tiles. For a CPU, Gluon's imports become the model's."""
+    attention = propose.describe(region.nodes)
+    size = max(64, next_power_of_2(attention.depth))
+    tiling = Tiling(128, 64, size, size, 8, 2, tma=True, skip=attention.band is not None, teams=True, turns=True)
+    source = render(attention, replace(tiling, **settings), replace(HOPPER, processors=processors))
+    if device == "cpu":
+        source = re.sub(r"(from triton.experimental.*\n)+", "from support.gluon_interpreted import *\n", source)
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    return Candidate("teams", "kernel", source)
 
 
 def joint_graph(function, *tensors, frozen=()):

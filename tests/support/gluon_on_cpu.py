@@ -33,6 +33,17 @@ class Barrier:
         self.arrive(self.awaited_bytes == 0)
 
 
+class CountingBarrier:
+    def start(self, count):
+        self.count, self.arrivals, self.awaited_bytes, self.phase = count, 0, 0, 0
+
+    def change(self, arrivals, awaited_bytes):
+        self.arrivals, self.awaited_bytes = self.arrivals + arrivals, self.awaited_bytes + awaited_bytes
+        assert self.arrivals <= self.count, "a stage is filled twice at once"
+        if (self.arrivals, self.awaited_bytes) == (self.count, 0):
+            self.arrivals, self.phase = 0, self.phase ^ 1
+
+
 class Buffer:
     """A matrix in shared memory, which starts at the first element of `memory`."""
 

@@ -26,7 +26,8 @@ def _check_drawn(problem, candidate, device):
 def _run(candidate, inputs, specs, device):
     tensors = [torch.from_numpy(each).to(device) for each in inputs]
     tensors = [spec.holding(each) for spec, each in zip(specs, tensors, strict=True)] if specs else tensors
-    return [output.cpu().numpy() for output in candidate.load()(*tensors)]
+    outputs = candidate.load()(*tensors)
+    return [(each.float() if each.dtype is torch.bfloat16 else each).cpu().numpy() for each in outputs]
 
 
 @functools.cache

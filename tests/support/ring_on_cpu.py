@@ -21,7 +21,7 @@ from burnish.ops.fp8_attention import narrowing, overlapped, reference
 from burnish.ops.registration import OPS
 from burnish.ops.trial import Trial
 
-from support.gluon_on_cpu import Machine, _ignore, _wait_for_products
+from support.gluon_on_cpu import CountingBarrier, Machine, _ignore, _wait_for_products
 
 FP8 = torch.float8_e4m3fn
 KERNELS = {
@@ -38,17 +38,6 @@ class Tile(torch.Tensor):
 
     def split(self):
         return self.unbind(-1)
-
-
-class Barrier:
-    def start(self, count):
-        self.count, self.arrivals, self.awaited_bytes, self.phase = count, 0, 0, 0
-
-    def change(self, arrivals, awaited_bytes):
-        self.arrivals, self.awaited_bytes = self.arrivals + arrivals, self.awaited_bytes + awaited_bytes
-        assert self.arrivals <= self.count, "a stage is filled twice at once"
-        if (self.arrivals, self.awaited_bytes) == (self.count, 0):
-            self.arrivals, self.phase = 0, self.phase ^ 1
 
 
 class Buffer:
@@ -92,7 +81,7 @@ class Descriptor:
 
 def _allocate(dtype, shape, layout, value=None):
     if dtype is torch.int64:
-        return SimpleNamespace(index=[Barrier() for _ in range(shape[0])].__getitem__, shape=shape)
+        return SimpleNamespace(index=[CountingBarrier() for _ in range(shape[0])].__getitem__, shape=shape)
     return Buffer(torch.full(shape, torch.nan).to(dtype) if value is None else value)
 
 
@@ -171,7 +160,7 @@ def _rebound(module, name, machine):
     names["tma"] = SimpleNamespace(async_copy_global_to_shared=partial(_copy, machine))
     names["mbarrier"] = SimpleNamespace(
         MBarrierLayout=_ignore,
-        init=Barrier.start,
+        init=CountingBarrier.start,
         arrive=_arrive,
         expect=lambda barrier, count: barrier.change(1, count),
         wait=lambda barrier, phase: threading.current_thread().pause(lambda: barrier.phase != phase),

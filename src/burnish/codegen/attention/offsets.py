@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from burnish.codegen.addressing import offset_terms
 from burnish.codegen.attention import digits
-from burnish.codegen.attention.digits import Address, Dim, Index
+from burnish.codegen.attention.digits import Address, Digit, Dim, Index
 from burnish.codegen.attention.operands import Operand
 from burnish.codegen.attention.spec import Attention
 from burnish.core.tensors import ALIGNMENT_BYTES
@@ -62,11 +62,28 @@ def descriptor(attention: Attention, operand: Operand) -> Descriptor | None:
 
 def row_descriptor(attention: Attention, operand: Operand) -> Descriptor | None:
     """Of a tensor with a vector for each row, which also needs one stride from row to row."""
-    heads, rows = (_dims(operand.address, axes) for axes in (attention.head_axes, attention.row_axes))
-    if not rows or not rows[-1][1] or any(a[1] != b[0] * b[1] for a, b in itertools.pairwise(rows)):
+    if (stride := _row_stride(attention, operand.address)) is None:
         return None
-    outer = digits.address(tuple((axis,) for axis in attention.head_axes), [stride for _, stride in heads])
-    return _descriptor(attention, operand, outer, [(attention.rows, rows[-1][1])])
+    return _descriptor(attention, operand, _along_heads(attention, operand.address), [(attention.rows, stride)])
+
+
+def tile_descriptor(attention: Attention, address: Address) -> Descriptor | None:
+    """Of an aligned bias, as [outer..., rows, keys]."""
+    stride, outer = _row_stride(attention, address), _along_heads(attention, address)
+    if stride is None or len(outer) > _MOST_OUTER_DIMS or (Digit("key", 1, attention.keys), 1) not in address:
+        return None
+    return _described(attention, outer, [(attention.rows, stride), (attention.keys, 1)])
+
+
+def _row_stride(attention: Attention, address: Address) -> int | None:
+    rows = _dims(address, attention.row_axes)
+    is_even = rows and rows[-1][1] and all(a[1] == b[0] * b[1] for a, b in itertools.pairwise(rows))
+    return rows[-1][1] if is_even else None
+
+
+def _along_heads(attention: Attention, address: Address) -> Address:
+    strides = [stride for _, stride in _dims(address, attention.head_axes)]
+    return digits.address(tuple((axis,) for axis in attention.head_axes), strides)
 
 
 def _descriptor(
@@ -75,11 +92,15 @@ def _descriptor(
     vector = [(digit.size, stride) for digit, stride in operand.address if digit.index in ("depth", "width")]
     if len(outer) > _MOST_OUTER_DIMS or not operand.is_matrix or not lines or [each[1] for each in vector] != [1]:
         return None
-    dims = [*((digit.size, stride) for digit, stride in reversed(outer)), *lines]
-    if operand.spec.misalignment or any(stride * operand.spec.dtype.itemsize % ALIGNMENT_BYTES for _, stride in dims):
+    steps = [stride * operand.spec.dtype.itemsize for _, stride in (*outer, *lines)]
+    if operand.spec.misalignment or any(step % ALIGNMENT_BYTES for step in steps):
         return None
+    return _described(attention, outer, [*lines, *vector])
+
+
+def _described(attention: Attention, outer: Address, inner: Sequence[tuple[int, int]]) -> Descriptor:
     coordinates = tuple(offset(attention, ((digit, 1),)) for digit, _ in reversed(outer))
-    sizes, strides = zip(*dims, *vector, strict=True)
+    sizes, strides = zip(*((digit.size, stride) for digit, stride in reversed(outer)), *inner, strict=True)
     return Descriptor(sizes, strides, coordinates)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from burnish.codegen.addressing import WIDE_SPAN
-from burnish.codegen.attention import offsets
+from burnish.codegen.attention import offsets, teams
 from burnish.codegen.attention.repack import repacks
 from burnish.codegen.attention.spec import Attention
 from burnish.codegen.attention.terms import unscaled
@@ -24,7 +24,10 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
     assert not (attention.needs_maximum and (tiling.lazy or tiling.estimate)), f"{tiling} does not find the maximum"
     operands = {"q": found.query, "k": found.key, "v": found.value, "out": found.result} | saved
     partials = tiling.splits * attention.heads * attention.rows * attention.width
-    writer = Writer(attention, repacks(attention, attention.tile_loads, tiling.block_n), tiling.block_n)
+    assert not tiling.teams or not (objection := teams.objection(attention, tiling, card)), objection
+    staged = (teams.staged_biases(attention, tiling.block_n) if tiling.teams else None) or {}
+    names = {place: each.name for place, each in staged.items()} if tiling.teams else None
+    writer = Writer(attention, repacks(attention, attention.tile_loads, tiling.block_n), tiling.block_n, names)
     head_bytes = attention.keys * (attention.depth + attention.width) * attention.dtype.itemsize
     context: dict[str, Any] = {
         "tiling": tiling,
@@ -42,5 +45,6 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
         "wide": max(partials, found.result.spec.span, writer.largest_span) >= WIDE_SPAN,
         "section": section(attention.heads, head_bytes, card),
     }
+    context |= teams.context(attention, tiling, card, list(staged.values()), context["section"])
     context |= writer.context([found.score]) | writer.skipping(tiling.skip, tiling.block_m, card)
     return TEMPLATES.get_template("module.py.j2").render(context)

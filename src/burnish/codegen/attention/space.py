@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from burnish.codegen.attention import teams
 from burnish.codegen.attention.match import WIDEST_HEAD
 from burnish.codegen.attention.offsets import descriptor
 from burnish.codegen.attention.spec import Attention
@@ -37,6 +38,8 @@ _SHAPES = [
     (32, 16, 4, 2),
     (16, 16, 4, 2),
 ]
+_TEAM_SHAPES = [(128, True), (128, False), (64, True)]  # keys, and whether they take turns
+_MOST_TEAM_STAGES = 4
 # For few rows the keys stream from memory, so what counts is the bytes in flight.
 _STREAMING_SHAPES = [(64, 4, 3), (128, 4, 3), (32, 4, 4), (64, 4, 2), (32, 4, 2), (16, 4, 2)]
 
@@ -47,7 +50,12 @@ def tilings(attention: Attention, card: Card) -> list[Tiling]:
     shapes = list(dict.fromkeys(_shared_out(each, attention, card) for each in fitted if each))[:_MOST_SHAPES]
     varied = [each for each in _variations(shapes, attention, card) if _fitted(each, attention, card) == each]
     varied = [each for each in varied if each not in shapes]
-    return list(dict.fromkeys([*shapes[:3], *varied[:3], *shapes[3:], *varied[3:]]))[:_MOST_CANDIDATES]
+    portable = list(dict.fromkeys([*shapes[:3], *varied[:3], *shapes[3:], *varied[3:]]))[:_MOST_CANDIDATES]
+    return [
+        *portable[:1],
+        *(each for first in portable[:1] for each in _in_teams(first, attention, card)),
+        *portable[1:],
+    ]
 
 
 def trials(tiling: Tiling, attention: Attention) -> dict[str, Tiling]:
@@ -72,6 +80,17 @@ def _shapes(attention: Attention, card: Card) -> Iterator[Tiling]:
     for block_m, block_n, warps, stages in _SHAPES if rows >= 64 else [(rows, *each) for each in _STREAMING_SHAPES]:
         if block_m <= rows:
             yield Tiling(block_m, min(block_n, keys), depth, width, warps, stages, arithmetic=arithmetic, tma=tma)
+
+
+def _in_teams(like: Tiling, attention: Attention, card: Card) -> Iterator[Tiling]:
+    """Each with as many stages as fit."""
+    for block_n, turns in _TEAM_SHAPES if attention.rows > teams.TEAM_ROWS else ():
+        tiling = replace(like, block_m=teams.TEAMS * teams.TEAM_ROWS, block_n=block_n, warps=8, teams=True, turns=turns)
+        tiling = replace(tiling, skip=is_worth_skipping(attention, tiling.block_m, block_n))
+        choices = (replace(tiling, stages=stages) for stages in range(_MOST_TEAM_STAGES, 1, -1))
+        fitting = next((each for each in choices if each.shared_bytes(attention, card) <= card.shared_bytes), None)
+        if fitting and attention.keys > block_n and not teams.objection(attention, fitting, card):
+            yield fitting
 
 
 def _fitted(tiling: Tiling, attention: Attention, card: Card) -> Tiling | None:
@@ -107,13 +126,9 @@ def is_worth_skipping(attention: Attention, block_m: int, block_n: int) -> bool:
         return min(attention.rows, keys) >= _LEAST_SUMMARIZED
     if attention.match.may_ignore_unseen_values or not (band.firsts or band.ends):
         return True
-    starts, blocks, visited = range(0, attention.rows, block_m), cdiv(keys, block_n), 0
-    for start in starts:
-        ends = start, min(start + block_m, attention.rows) - 1
-        first, last = (band.seen(row // attention.rows_alike, keys) for row in ends)
-        visited += max(0, cdiv(last.stop, block_n) - first.start // block_n)
-    proof = (1.0 if attention.mask.is_added else 0.5) if len(starts) == 1 else _LEAST_SKIPPED
-    return visited < (1 - proof) * len(starts) * blocks
+    visited = attention.blocks_seen(block_m, block_n)
+    proof = (1.0 if attention.mask.is_added else 0.5) if len(visited) == 1 else _LEAST_SKIPPED
+    return sum(visited) < (1 - proof) * len(visited) * cdiv(keys, block_n)
 
 
 def _variations(shapes: list[Tiling], attention: Attention, card: Card) -> Iterator[Tiling]:

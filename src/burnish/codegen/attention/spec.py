@@ -14,6 +14,7 @@ from burnish.codegen.attention.masks import Band, Mask, band_of, separate
 from burnish.codegen.attention.match import Match, match
 from burnish.codegen.attention.operands import Operand
 from burnish.codegen.attention.terms import Term, is_zero
+from burnish.codegen.sizes import cdiv
 from burnish.core.graphs import inputs_of, value
 from burnish.core.tensors import TensorSpec
 
@@ -88,6 +89,16 @@ class Attention:
     def needs_maximum(self) -> bool:
         """Whether each row's largest score is a result, so that no other shift will do."""
         return bool(self.statistics and self.statistics.total)
+
+    def blocks_seen(self, block_m: int, block_n: int) -> list[int]:
+        """By each tile of rows, under a band."""
+        assert self.band
+        counts = []
+        for start in range(0, self.rows, block_m):
+            ends = start, min(start + block_m, self.rows) - 1
+            first, last = (self.band.seen(row // self.rows_alike, self.keys) for row in ends)
+            counts.append(max(0, cdiv(last.stop, block_n) - first.start // block_n))
+        return counts
 
     def permitting(self, tf32: bool) -> "Attention":
         return replace(self, tf32=tf32 and self.dtype is torch.float32)

@@ -10,7 +10,7 @@ from burnish.codegen.sizes import cdiv
 from burnish.core.device import Card
 
 SCRATCH_BYTES = 2048  # barriers, and reductions across warps
-_FLAGS = ("tma", "skip", "lazy", "polynomial", "estimate")
+_FLAGS = ("tma", "skip", "lazy", "polynomial", "estimate", "teams", "turns")
 
 Arithmetic = Literal["", "tf32", "tf32x3", "bf16x6"]
 
@@ -40,6 +40,10 @@ class Tiling:
     """Take a quarter of the exponentials from a polynomial, as FlashAttention-4 does. For half precision only."""
     estimate: bool = False
     """Keep the maximum of the first block and of those at the mask's edge, as VFA does. Start over if it is far off."""
+    teams: bool = False
+    """Hopper's persistent form, in Gluon: a warp loads, and each of two warpgroups has half of the rows."""
+    turns: bool = False
+    """The teams take turns on the tensor cores, as in FlashAttention-3."""
 
     def __str__(self) -> str:
         flags = [self.arithmetic, *(name for name in _FLAGS if getattr(self, name))]

@@ -42,6 +42,8 @@ class Writer:
     packed: Mapping[tuple[str, Address], Repack]
     reach: int
     """The keys that a tile may ask for come in whole multiples of this."""
+    staged: Mapping[tuple[str, Address], str] | None = None
+    """For Gluon, the names of the tiles that the kernel has loaded already."""
 
     @property
     def largest_span(self) -> int:
@@ -54,6 +56,7 @@ class Writer:
         return {
             "att": self.attention,
             "sides": list(dict.fromkeys(self._place(load)[0] for load in loads)),
+            "in_gluon": self.staged is not None,
             "repacks": list(self.packed.values()),
             "repack_lines": REPACK_LINES,
             "has_tanh": any("quick_tanh" in part.form for term in terms for part in term.parts),
@@ -65,11 +68,14 @@ class Writer:
         def leaf(part: Term) -> str:
             if part.op == "constant":
                 dtype = torch.int32 if is_narrow and part.dtype is torch.int64 else part.dtype
-                return f"tl.full([1, 1], {literal(part.number, dtype)}, {TRITON_DTYPES[dtype]})"
+                make = "tl.full([1, 1], " if self.staged is None else "tl.cast("  # a tile would need a layout
+                return f"{make}{literal(part.number, dtype)}, {TRITON_DTYPES[dtype]})"
             if part.op == "position":
                 position = offsets.offset(attention, part.address)
                 return position if is_narrow else f"({position}).to(tl.int64)"
             name, address = self._place(part)
+            if self.staged and (name, address) in self.staged:
+                return widened(self.staged[name, address], attention.spec(part.tensor).dtype)
             end = next((each.pitch for each in self.packed.values() if each.name == name), attention.keys)
             overhangs = is_edge and end % self.reach and part.varies_by_key
             inside = f", keys < {'KEYS' if end == attention.keys else end}, 0" if overhangs else ""
