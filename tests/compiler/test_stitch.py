@@ -49,6 +49,16 @@ def test_plans_and_the_baseline_stay_apart_on_one_cache(order, tmp_path, monkeyp
         torch.testing.assert_close(run(model, plans[shift], x), model(x) + shift)
 
 
+def test_a_kernel_is_lowered_without_printing_what_leads_to_it(tmp_path, monkeypatch):
+    """That text doubles with each residual connection."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", lambda self: pytest.fail("it was printed"))
+    model, x = nn.Sequential(nn.Linear(7, 9), nn.Linear(9, 5)), torch.randn(3, 7)
+    with Workload(model, (x,), {}) as workload:
+        _, plan = captured_plan(workload)
+    torch.testing.assert_close(run(model, plan, x), model(x))
+
+
 def test_convolutions_are_replaced_with_their_statistics_and_pooling():
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 4, 2, 2), nn.ReLU(), nn.MaxPool2d(2)]
     model, x = nn.Sequential(*layers, nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)), torch.randn(2, 3, 8, 8)
