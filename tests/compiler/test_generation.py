@@ -10,6 +10,7 @@ from burnish.compiler.audit import audit
 from burnish.compiler.buckets.requests import Request
 from burnish.compiler.confirm import Contest
 from burnish.compiler.generation import find_step
+from burnish.compiler.identity import QuickKeys
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.judge.model_checks import check_as_given
@@ -144,3 +145,19 @@ def test_a_returned_cache_is_the_callers_and_a_copy_generates_with_its_own_weigh
 def test_what_cannot_be_tuned_is_refused_with_its_cause(make, kwargs, options, message):
     with pytest.raises(burnish.BurnishError, match=message):
         burnish.optimize(make(), (IDS,), {"max_new_tokens": 4} | kwargs, generate=True, **options)
+
+
+class Holder:
+    def __init__(self, length, is_static):
+        self.keys = [torch.zeros(length)]
+        if is_static:
+            torch._dynamo.mark_static_address(self.keys[0])
+
+
+def test_quick_keys_tell_caches_apart_and_follow_one_that_grows():
+    keys, growing = QuickKeys(), Holder(4, False)
+    short, long, again = (keys((), {"cache": Holder(length, True)}) for length in (4, 5, 4))  # each freed at once
+    assert short == again != long
+    before = keys((growing,), {})
+    growing.keys[0] = torch.zeros(5)
+    assert keys((growing,), {}) != before

@@ -1,5 +1,6 @@
 """How a call, a model and a graph are recognized again, in this process or another. None of it holds a weight."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -62,9 +63,35 @@ def signature_of(leaves: Sequence[Any]) -> Signature:
     return list(map(_kind, leaves))
 
 
-def quick_key(leaves: Sequence[Any]) -> tuple[object, ...]:
-    """Equal only for equal signatures, and quicker to make."""
-    return tuple([_LAYOUT(leaf) if isinstance(leaf, torch.Tensor) else _kind(leaf) for leaf in leaves])
+class QuickKeys:
+    """Keys that are equal only for equal signatures, and quicker to make.
+
+    An object whose tensors all have fixed addresses, such as a static cache, is looked into once. Should it change,
+    a call would merely take another shape's route, whose code still has Dynamo's guards.
+    """
+
+    def __init__(self) -> None:
+        self._residents: dict[int, str] = {}
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[object, ...]:
+        if not kwargs and _TENSOR.issuperset(map(type, args)):
+            return tuple(map(_LAYOUT, args))
+        return *map(self._part, args), tuple(kwargs), *map(self._part, kwargs.values())
+
+    def _part(self, item: Any) -> object:
+        if isinstance(item, torch.Tensor):
+            return _LAYOUT(item)
+        if type(item) in _EMPTY:
+            return _kind(item)
+        if known := self._residents.get(id(item)):
+            return known
+        leaves = leaves_of((item,), {})
+        part = tuple([_LAYOUT(leaf) if isinstance(leaf, torch.Tensor) else _kind(leaf) for leaf in leaves])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if not (tensors and hasattr(item, "__weakref__") and all(map(torch_api.has_fixed_address, tensors))):
+            return part
+        weakref.finalize(item, self._residents.pop, id(item), None)
+        return self._residents.setdefault(id(item), repr(part))  # a string keeps its hash
 
 
 def describe(signature: Signature) -> str:

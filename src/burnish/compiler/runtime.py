@@ -14,7 +14,7 @@ from burnish.compiler.buckets.requests import Request
 from burnish.compiler.buckets.routes import Callers, Route
 from burnish.compiler.dropin import Forward, dropin, forward_of, plain_forward
 from burnish.compiler.generation import CacheSize, Generation
-from burnish.compiler.identity import Signature, describe, leaves_of, quick_key, signature_of
+from burnish.compiler.identity import QuickKeys, Signature, describe, leaves_of, signature_of
 from burnish.compiler.recipe import Recipe
 from burnish.compiler.variants import compile_for_any_shapes
 from burnish.core.dynamo_api import once_no_thread_traces
@@ -50,7 +50,8 @@ class Runtime:
         self._closure = closure
         self._is_fixed = newcomers is None and not (recipe.summary.train or any(each.recipe.span for each in routes))
         self._shortcuts: dict[object, Route] = {}
-        """Where routes are fixed, those that calls have taken, by `quick_key`. That halves the time spent here."""
+        """Where routes are fixed, those that calls have taken, by their quick keys."""
+        self._quick_key = QuickKeys()
         self._plain = plain_forward(model)
         general, untuned = self._plain, self._plain
         if recipe.summary.may_compile and not recipe.cache:  # as in transformers, prompts are read eagerly
@@ -65,13 +66,13 @@ class Runtime:
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger compilation, which should see the model itself
             return self._plain(model, *args, **kwargs)
-        leaves = leaves_of(args, kwargs)
-        if self._is_fixed and not torch.is_grad_enabled() and (route := self._shortcut(leaves)):
+        if self._is_fixed and not torch.is_grad_enabled() and (route := self._shortcut(args, kwargs)):
             with self._counting:
                 self.calls[TUNED] += 1
                 route.calls += 1
             return once_no_thread_traces(route.variant.forward, (model, *args), kwargs)
         self._callers.arrive()
+        leaves = leaves_of(args, kwargs)
         needs_gradients = torch.is_grad_enabled() and self._needs_gradients(model, leaves)
         signature = signature_of(leaves) if needs_gradients == self.recipe.summary.train else None
         if self.newcomers is None:
@@ -81,9 +82,9 @@ class Runtime:
         with self.newcomers.held_off():
             return self._serve(signature, needs_gradients, (model, *args), kwargs)
 
-    def _shortcut(self, leaves: Sequence[Any]) -> Route | None:
-        route = self._shortcuts.get(key := quick_key(leaves))
-        if route is None and (route := self._route_for(signature_of(leaves))[0]):
+    def _shortcut(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route | None:
+        route = self._shortcuts.get(key := self._quick_key(args, kwargs))
+        if route is None and (route := self._route_for(signature_of(leaves_of(args, kwargs)))[0]):
             self._shortcuts[key] = route
         return route
 
