@@ -31,6 +31,7 @@ from burnish.compiler.buckets.variants import RangeVariants
 from burnish.compiler.dropin import dropin
 from burnish.core.device import resolve_device
 from burnish.core.nouns import Plan
+from burnish.judge.lease import Lease
 from burnish.judge.tolerance import compare
 
 Request = tuple[torch.Tensor, torch.Tensor]
@@ -148,7 +149,9 @@ def main() -> int:
     ragged, started = {1: Dim("length", min=SHORTEST, max=given.longest)}, time.monotonic()
     fast = burnish.optimize(model, requests=earlier, dynamic_shapes=(ragged, ragged), budget=given.budget)
     optimizing_s = time.monotonic() - started
-    found = measure(model, {"burnish": fast, **baselines(model, requests)}, requests, given.threads)
+    sides = {"burnish": fast, **baselines(model, requests)}
+    with Lease(device).hold():
+        found = measure(model, sides, requests, given.threads)
 
     print(burnish.explain(fast))
     report = burnish.explain(fast).to_dict()

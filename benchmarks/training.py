@@ -104,11 +104,14 @@ def time_step(name: str, device: torch.device, tiny: bool, budget: float) -> dic
             for _ in range(WARM_UP_STEPS - 1):
                 run()
         peaks[side] = peak.nbytes
+    report = burnish.explain(fast).to_dict()
+    if report["runs_as"].endswith("CUDA graphs"):  # which took their memory when they were recorded
+        peaks["burnish"] = max(peaks["burnish"], report["peak_bytes"])
     with Lease(device).hold():
         times = Timer(device).race(steps, 0 if tiny else RACE_S)
     ms = {side: statistics.median(each) for side, each in times.items()}
     best = min(ms.keys() - {"burnish"}, key=ms.__getitem__)
-    found, report = speedup(times[best], times["burnish"]), burnish.explain(fast).to_dict()
+    found = speedup(times[best], times["burnish"])
     for region in report["regions"]:
         del region["source"]
     gain = {"speedup": found.ratio, "interval": [found.low, found.high]}

@@ -177,7 +177,7 @@ def test_everything_is_left_as_it_was(device):
     _, report = optimize(model, (x,), budget=0)
     assert snapshot() == before
     rejections = [side["rejected"] for side in report["sides"]]
-    assert rejections == [None, None] + ["Inductor could not use CUDA graphs"] * x.is_cuda  # it mutates its input
+    assert rejections == [None, None] + ["no CUDA graph could be recorded"] * x.is_cuda  # it mutates its input
     assert 0 < report["sides"][1]["error"] < 1e-5  # dropout was replayed in float64
 
 

@@ -136,8 +136,8 @@ class Contest:
         make = partial(self._variant, self._workload.model, plan, max_autotune=max_autotune, permissions=permissions)
         twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
-        # A replay overwrites the last gradients, which would break their accumulation.
-        may_replay = self._workload.device.type == "cuda" and not self._workload.train
+        # For training there is one recording, and so none for a range of shapes.
+        may_replay = self._workload.device.type == "cuda" and (self._variant is Variant or not self._workload.train)
         for cuda_graphs in (False, True) if may_replay else (False,):
             variant = make(cuda_graphs)
             if sides and not sides[0].fault and not sides[0].variant.could_gain_by_replay:
@@ -164,6 +164,8 @@ class Contest:
         baselines = [side for side in self.baselines if not side.fault]
         self.baseline = min(baselines, key=lambda side: side.ms)
         best = min((side for side in self.challengers if not side.fault), key=lambda side: side.ms, default=None)
+        if best and self._workload.train and not (plain := self.challengers[0]).fault:
+            best = best if is_gain(speedup(plain.times, best.times)) else plain  # a recording keeps its memory
         if best is None:
             return f"the whole model failed with it: {self.challengers[0].fault}" if self.challengers else None
         found = speedup(self.baseline.times, best.times)

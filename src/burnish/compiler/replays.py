@@ -31,6 +31,10 @@ class Replay:
         self._thread = threading.local()
         self._thread.has_handles = True  # the first call, which records nothing, makes this thread's
 
+    @property
+    def owns_all_outputs(self) -> bool:
+        return bool(self._is_owned) and all(self._is_owned)
+
     def __call__(self, graph: Callable[..., Any], args: Sequence[Any]) -> Any:
         with _turn:
             inductor_api.join_cuda_graph_trees()

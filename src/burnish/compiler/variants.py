@@ -14,10 +14,13 @@ from burnish.compiler.dropin import Forward, dropin, plain_forward
 from burnish.compiler.identity import graph_key
 from burnish.compiler.kernel_ops import kernel_op, recording_calls
 from burnish.compiler.permissions import NONE, Permissions
+from burnish.compiler.recordings import StepReplay, can_record
 from burnish.compiler.recurrences import lifting
 from burnish.compiler.replays import Replay, bytes_to_copy
 from burnish.compiler.stitch import cache_key, stitch
+from burnish.compiler.training_replays import TrainingReplay
 from burnish.core import dynamo_api, inductor_api, torch_api
+from burnish.core.cuda_graphs import on_trial
 from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
@@ -98,7 +101,7 @@ class Variant:
                     workload.reset()
                     self._runs, self._copied_bytes, compiled = 0, 0, len(self._graphs)
                     self._given = {id(leaf) for leaf in torch_api.tree_leaves(workload.call)}
-                    with _counting_replays() as replays, recording_calls() as calls:
+                    with _counting_replays() as replays, recording_calls() as calls, on_trial():
                         self._launch_ms = min(self._launch_ms, host_ms(partial(workload.run, model)))
         except Exception as error:
             return f"it raised {summarize(error)}"
@@ -110,7 +113,7 @@ class Variant:
         objections = {
             "Dynamo compiled nothing of the model": not self._runs,
             "it compiles again on every call": len(self._graphs) > compiled,
-            "Inductor could not use CUDA graphs": self.cuda_graphs and not replays,
+            "no CUDA graph could be recorded": self.cuda_graphs and not replays,
             "none of the plan's kernels ran": has_kernels and not self.cuda_graphs and not calls,
         }
         return next((objection for objection, holds in objections.items() if holds), None)
@@ -135,9 +138,14 @@ class Variant:
         tf32 = _tf32_for(inputs)
         self.graph_keys.append(graph_key(module, tf32))
         edit, key = self._edit(self.plan, tf32) if self.plan.winners else (None, None)
-        index, replay = len(self._graphs), Replay(module) if self.cuda_graphs else None
-        modes = self.cuda_graphs, self._eager_random, self.max_autotune
-        self._graphs.append(inductor_api.compile_graph(module, inputs, edit, key, *modes))
+        trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+        index, replay = len(self._graphs), Replay(module) if self.cuda_graphs and not trains else None
+        is_step = replay and replay.owns_all_outputs and any(each.writes for each in self.plan.winners.values())
+        recorder = TrainingReplay if trains else StepReplay if is_step else None
+        recorder = recorder if self.cuda_graphs and can_record(module) else None
+        modes = bool(replay and not recorder), self._eager_random, self.max_autotune
+        compiled = inductor_api.compile_graph(module, inputs, edit, key, *modes)
+        self._graphs.append(recorder(compiled) if recorder else compiled)
 
         def run(*args: Any) -> Any:
             self._runs += 1

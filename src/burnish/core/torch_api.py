@@ -106,6 +106,25 @@ def has_fixed_address(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, "_dynamo_static_input_type", None) is not None
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """It grows by one with each tensor that lies there."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As inside a checkpoint, or where activations are offloaded."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def drop_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def has_running_statistics(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 

@@ -1,0 +1,59 @@
+"""Recording CUDA graphs that share their memory."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from burnish.core.torch_api import drop_cublas_workspaces
+
+_thread = threading.local()
+
+
+@contextmanager
+def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]]:
+    """Gives a function that records a call, and returns its results and its replay.
+
+    cuBLAS keeps a workspace for each stream. A replay needs one that lies in the graphs' memory, for their use alone.
+    """
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        graph, guard = torch.cuda.CUDAGraph(), _refusing_to_wait if getattr(_thread, "is_trial", False) else nullcontext
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
+            results = call()
+        return results, lambda: graph.replay()
+
+    drop_cublas_workspaces()
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()):  # a recording that fails leaves its own stream current
+            yield record
+    finally:
+        drop_cublas_workspaces()
+
+
+@contextmanager
+def on_trial() -> Iterator[None]:
+    """For code that may wait for the device. That would break its recording, and with it the random generator.
+
+    Inside, such an op raises first. The setting is the whole process's, so code that has passed goes without it.
+    """
+    _thread.is_trial = True
+    try:
+        yield
+    finally:
+        _thread.is_trial = False
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

@@ -1,0 +1,243 @@
+"""Loops around Burnish's own CUDA graphs. On a CPU a replay calls again, into the same memory."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from burnish.compiler import variants
+from burnish.compiler.dropin import dropin
+from burnish.compiler.recordings import StepReplay
+from burnish.core import cuda_graphs
+from burnish.core.nouns import Plan
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 16), nn.Linear(16, 4)
+        self.shift, self.twin = nn.Parameter(torch.zeros(5, 4)), nn.Parameter(torch.zeros(5, 4))
+
+    def forward(self, x):
+        y = self.second(self.first(x).tanh()) + self.shift + self.twin
+        return y.square().mean(), y, y.argmax(1)
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """A list that grows with each."""
+    found, recording = [], cuda_graphs.recording
+
+    def record_on_a_cpu(call):
+        def replay():
+            for kept, new in zip(results, call(), strict=True):
+                if kept is not None:
+                    kept.data.copy_(new)
+
+        results = call()
+        return results, replay
+
+    @contextmanager
+    def counting():
+        def record(call):
+            results, replay = inner(call)
+            return results, lambda: found.append(replay())
+
+        if device == "cpu":
+            inner = record_on_a_cpu
+            yield record
+        else:
+            with recording() as inner:
+                yield record
+
+    monkeypatch.setattr(cuda_graphs, "recording", counting)
+    if device == "cpu":
+        monkeypatch.setattr(variants, "can_record", lambda module: True)
+    return found
+
+
+def recorded(model, *args):
+    fast = dropin(model, variants.Variant(model, Plan(), cuda_graphs=True).forward)
+    for _ in range(2):
+        fast(*args)[0].backward()
+        model.zero_grad()
+    return fast
+
+
+def plain_steps(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    losses = []
+    for x in batches:
+        losses.append(model(x)[0])
+        losses[-1].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, model.state_dict()
+
+
+def accumulating(model, batches):
+    for x in batches:
+        (model(x)[1].sum() * 0.5).backward()
+    return [each.grad for each in model.parameters()]
+
+
+def keeping_gradients(model, batches):
+    kept = []
+    for x in batches:
+        model(x)[0].backward()
+        kept.append(model.first.weight.grad)
+        model.zero_grad()
+    return kept
+
+
+def with_autograd_grad(model, batches):
+    return [torch.autograd.grad(model(x)[0], list(model.parameters())) for x in batches]
+
+
+def two_forwards_first(model, batches):
+    losses = [model(x)[0] for x in batches]
+    for loss in losses:
+        loss.backward()
+    return losses, [each.grad for each in model.parameters()]
+
+
+def dropping_a_forward(model, batches):
+    model(batches[0])
+    return accumulating(model, batches[1:])
+
+
+def in_a_checkpoint(model, batches):
+    for x in batches:
+        checkpoint(model, x, use_reentrant=False)[0].backward()
+    return [each.grad for each in model.parameters()]
+
+
+def moving_weights(model, batches):
+    model.first.weight.data = model.first.weight.data * 2
+    return accumulating(model, batches)
+
+
+LOOPS = {
+    plain_steps: 8,
+    accumulating: 8,
+    keeping_gradients: 2,
+    with_autograd_grad: 2,
+    two_forwards_first: 2,
+    dropping_a_forward: 7,
+    in_a_checkpoint: 0,
+    moving_weights: 6,
+}
+"""With the replays that four batches get: one for a forward and one for a backward."""
+
+
+@pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
+def test_a_loop_gets_what_eager_gives(loop, device, replays):
+    plain, batches = Net().to(device), torch.randn(4, 5, 8, device=device).unbind()
+    fast = recorded(copy.deepcopy(plain), batches[0])
+    assert len(replays) == 2
+    torch.testing.assert_close(loop(fast, batches), loop(plain, batches))
+    assert len(replays) - 2 == LOOPS[loop]
+
+
+def test_an_input_gets_its_gradient_and_may_be_broadcast(device, replays):
+    plain, rows = Net().to(device), torch.randn(3, 8, device=device, requires_grad=True)
+    fast = recorded(copy.deepcopy(plain), rows[0].expand(5, 8))
+    found = [torch.autograd.grad(each(rows[1].expand(5, 8))[0], rows) for each in (fast, plain)]
+    torch.testing.assert_close(*found)
+    assert len(replays) == 4
+
+
+def test_a_second_backward_and_a_changed_weight_are_errors(device, replays):
+    x = torch.randn(5, 8, device=device)
+    fast = recorded(Net().to(device), x)
+    (loss := fast(x)[0]).backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="once for each forward"):
+        loss.backward()
+    loss = fast(x)[0]
+    with torch.no_grad():
+        fast.second.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_graph_that_changes_its_input_is_never_recorded(device, replays):
+    class Counting(Net):
+        def forward(self, x, count):
+            count.add_(1)
+            return super().forward(x)
+
+    count = torch.zeros((), device=device)
+    recorded(Counting().to(device), torch.randn(5, 8, device=device), count)
+    assert not replays and count == 2
+
+
+@pytest.mark.gpu
+def test_replays_draw_anew_and_keep_running_statistics():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(64)
+
+        def forward(self, x):
+            y = nn.functional.dropout(self.norm(x).exp())
+            return y.sum(), y
+
+    x, plain = torch.randn(32, 64, device="cuda"), Noisy().cuda()
+    fast, masks = recorded(copy.deepcopy(plain), x), []
+    with variants._counting_replays() as replays:
+        for _ in range(2):
+            loss, y = fast(x)
+            torch.testing.assert_close(torch.autograd.grad(loss, fast.norm.bias)[0], y.sum(0))
+            masks.append(y == 0)
+    for _ in range(4):
+        plain(x)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    assert len(replays) == 4 and not torch.equal(*masks)
+
+
+@pytest.mark.gpu
+def test_an_op_that_waits_for_the_host_is_never_recorded_and_does_no_harm():
+    class Inverting(Net):
+        def forward(self, x):
+            return super().forward(x @ torch.linalg.cholesky(x.T @ x + torch.eye(8, device=x.device)))
+
+    plain, x = Inverting().cuda(), torch.randn(5, 8, device="cuda")
+    with variants._counting_replays() as replays, cuda_graphs.on_trial():
+        fast = recorded(copy.deepcopy(plain), x)
+    batches = torch.randn(2, 5, 8, device="cuda").unbind()
+    torch.testing.assert_close(accumulating(fast, batches), accumulating(plain, batches))
+    assert not replays
+
+
+def new_cache(device):
+    torch._dynamo.mark_static_address(cache := torch.zeros(6, 4, device=device))
+    return cache
+
+
+def step(cache, position, row):
+    return [cache.index_copy_(0, position, row.exp()).sum(0)]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_each_cache_gets_a_recording_from_its_second_step_on(mode, device, replays):
+    replay, caches, expected = StepReplay(step), [new_cache(device) for _ in range(2)], torch.zeros(2, 6, 4)
+    with mode():
+        for position in torch.arange(4, device=device)[:, None]:
+            for cache, own in zip(caches, expected, strict=True):
+                row = torch.randn(1, 4, device=device)
+                (found,) = replay(cache, position, row)
+                torch.testing.assert_close([found.cpu()], step(own, position.cpu(), row.cpu()))
+    torch.testing.assert_close(torch.stack(caches).cpu(), expected)
+    assert len(replays) == 6
+
+
+@pytest.mark.parametrize("function", [lambda cache, x: [x.add_(1) * 2], lambda cache, x: [cache[0]]])
+def test_a_step_that_changes_or_returns_an_input_is_never_recorded(function, device, replays):
+    replay, cache, x, expected = StepReplay(function), new_cache(device), *torch.zeros(2, 4, device=device)
+    for _ in range(3):
+        torch.testing.assert_close(replay(cache, x), function(cache, expected))
+    assert not replays and torch.equal(x, expected)
