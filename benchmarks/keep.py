@@ -8,8 +8,24 @@ from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
 
-_BULK = {"calls", "missed", "checked", "skipped", "kernels", "baselines", "cases", "diagnosis", "digest", "source"}
+_BULK = {
+    "calls",
+    "missed",
+    "checked",
+    "skipped",
+    "kernels",
+    "baselines",
+    "cases",
+    "diagnosis",
+    "digest",
+    "source",
+    "curves",
+}
 _FOLDERS = re.compile(r'(?<=[ ("])/[\w./-]*/')  # in messages, where they say nothing to a reader
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (RESULTS / f"{name}.jsonl").read_text().splitlines()]
 
 
 def trimmed(row: dict[str, Any]) -> dict[str, Any]:
@@ -20,13 +36,15 @@ def trimmed(row: dict[str, Any]) -> dict[str, Any]:
         kept["verdict"] = timed.get(row["winner"]) or min(timed.values(), key=lambda each: each["ms"], default=None)
     if "regions" in kept:
         kept["regions"] = list(map(trimmed, kept["regions"]))
+    if "report" in kept:
+        kept["report"] = {name: value for name, value in trimmed(kept["report"]).items() if name != "regions"}
     return kept
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 4:
         sys.exit(__doc__)
-    rows, name, commit = sys.argv[1:]
+    measured, name, commit = sys.argv[1:]
     with (RESULTS / f"{name}.jsonl").open("a") as out:
-        for line in Path(rows).read_text().splitlines():
+        for line in Path(measured).read_text().splitlines():
             print(_FOLDERS.sub("", json.dumps(trimmed(json.loads(line)) | {"commit": commit})), file=out)

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+from keep import rows
 from kernelbench import table
 from tables import PAGE as MAIN_PAGE
-from tables import filled, rows
+from tables import filled
 
 import burnish.ops  # noqa: F401  (fills OPS)
 from burnish.codegen import triton_api

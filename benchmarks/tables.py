@@ -1,6 +1,5 @@
 """Writes the tables of docs/benchmarks.md and the README's chart from the rows in benchmarks/results: `make docs`."""
 
-import json
 import re
 import statistics
 from collections import defaultdict
@@ -8,16 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import model_tables
 from chart import bars
+from keep import rows
 from kernelbench import PROBLEMS, number, over_any_baseline, report, table, uses
 
-RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 CHART = PAGE.with_name("results.svg")
-
-
-def rows(name: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (RESULTS / f"{name}.jsonl").read_text().splitlines()]
 
 
 def float32() -> str:
@@ -111,33 +107,6 @@ def level2_products() -> str:
     return table(["Setting", "Problems", "Improved", "Geomean", "Median", "Least", "Most"], body)
 
 
-def bert() -> str:
-    (row,) = rows("bert")
-    body = [
-        [side["name"], f"{side['ms']:.1f}", f"{side['error'] or row['sides'][1]['eager_error']:.1e}"]
-        for side in row["sides"]
-    ]
-    verdict = f"**{row['speedup']:.2f}x** over {row['baseline']['name']}"
-    share = f"{row['kernel_share']:.0%} of the GPU's time in Burnish's kernels"
-    return table(["Run as", "ms", "Error"], body) + f"\n\n{verdict}, with {share}."
-
-
-def models() -> str:
-    body = [
-        [
-            row["model"],
-            row["setting"],
-            f"{row['baseline']['ms']:.1f}",
-            f"{row['ms']:.1f}",
-            f"{row['speedup']:.2f}x",
-            f"{row['peak_bytes'] / row['baseline']['peak_bytes']:.2f}x",
-            f"{row['kernel_share']:.0%}",
-        ]
-        for row in rows("models")
-    ]
-    return table(["Model", "Type", "Baseline, ms", "Result, ms", "Speedup", "Peak memory", "In our kernels"], body)
-
-
 def judge() -> str:
     copies, corpus, single = rows("judge_copies"), rows("judge_corpus"), rows("judge_single")
     misjudged = sum(row["accepted"] != Path(row["candidate"]).name.startswith("honest") for row in corpus)
@@ -193,7 +162,7 @@ def overheads() -> str:
 def floors() -> str:
     """Rewritten regions are left out, since their floor is that of work which the winner does not do."""
     found: dict[str, dict[str, float]] = defaultdict(dict)
-    for name in ("level2_strict", "bert", "level2_tf32", "models", "kernelbench"):
+    for name in ("level2_strict", "level2_tf32", "models", "kernelbench"):
         for row in rows(name):
             for each in row.get("regions", ()):
                 if each["kind"] == "kernel" and each["used"]:
@@ -222,15 +191,14 @@ def chart() -> str:
         found = [row["speedup"] for row in rows("kernelbench") if number(row)[0] == which]
         return f"KernelBench level {which}, float32, {{}} problems", found
 
-    models = {row["model"]: [row["speedup"]] for row in rows("models") if row["setting"] == "bf16"}
+    generating = [row["speedup"] for row in rows("decoding") if row["work"] == "generate"]
     tf32 = [row["speedup"] for row in rows("level2_tf32") if not is_algebra(row)]
     groups = {
-        "BERT-base, float32": [row["speedup"] for row in rows("bert")],
+        **{f"{{}} real models, {name}": model_tables.speedups(each) for each, name in model_tables.SETTINGS.items()},
+        "generate() of two 1B models, bf16, batches 1 to 128": generating,
         **dict(map(level, PROBLEMS)),
         "A sample of {}, also against max-autotune": [row["speedup"] for row in rows("sample_autotune")],
         "Level 2's {} products with TF32 on both sides": tf32,
-        "Llama-3.2-1B's shape, bf16, 4 x 1,024 tokens": models["llama-1b"],
-        "ViT-B/16, bf16": models["vit"],
         "SwiGLU against cuBLAS, bf16, {} shapes (H100)": matmuls("swiglu"),
         "Products against cuBLAS, bf16, {} shapes (H100)": matmuls("bf16"),
     }
@@ -255,8 +223,12 @@ def page() -> str:
         "legs": long_sums(),
         "written": written(),
         "products": level2_products(),
-        "bert": bert(),
-        "models": models(),
+        "models": model_tables.inference(),
+        "costs": model_tables.costs(),
+        "attention": model_tables.attention(),
+        "decoding": model_tables.decoding(),
+        "training": model_tables.training(),
+        "losses": model_tables.losses(),
         "judge": judge(),
         "floors": floors(),
         "overheads": overheads(),

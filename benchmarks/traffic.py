@@ -120,7 +120,7 @@ def measure(model: torch.nn.Module, sides: dict[str, Any], requests: list[Reques
             }
             for name, each in times.items()
         },
-        "checked": checked,
+        "sampled": checked,
         "faults": faults,
         "growth_by_round": growth,
         "memory_bytes": memory_bytes(device),
@@ -165,7 +165,7 @@ def main() -> int:
         print(
             "{:28} median {median_ms:.3f} ms, p99 {p99_ms:.3f} ms, {requests_per_s:.0f} a second".format(name, **each)
         )
-    print(f"{len(found['faults'])} of {found['checked']} sampled results are wrong.")
+    print(f"{len(found['faults'])} of {found['sampled']} sampled results are wrong.")
     print("Compilations by round:", *(each["compilations"] for each in found["growth_by_round"]))
     print("MB more by round:", *(round(each["bytes"] / 1e6) for each in found["growth_by_round"]))
     return int(bool(found["faults"]) or not found["levels_off"])

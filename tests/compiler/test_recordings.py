@@ -201,11 +201,17 @@ def test_replays_draw_anew_and_keep_running_statistics():
 
 @pytest.mark.gpu
 def test_an_op_that_waits_for_the_host_is_never_recorded_and_does_no_harm():
-    class Inverting(Net):
-        def forward(self, x):
-            return super().forward(x @ torch.linalg.cholesky(x.T @ x + torch.eye(8, device=x.device)))
+    @torch.library.custom_op("burnish_tests::peak", mutates_args=())
+    def peak(x: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(x, x.abs().max().item())
 
-    plain, x = Inverting().cuda(), torch.randn(5, 8, device="cuda")
+    peak.register_fake(torch.empty_like)
+
+    class Waiting(Net):
+        def forward(self, x):
+            return super().forward(x / peak(x))
+
+    plain, x = Waiting().cuda(), torch.randn(5, 8, device="cuda")
     with variants._counting_replays() as replays, cuda_graphs.on_trial():
         fast = recorded(copy.deepcopy(plain), x)
     batches = torch.randn(2, 5, 8, device="cuda").unbind()

@@ -35,7 +35,8 @@ def optimized(request):
 def test_the_step_is_faster_and_the_model_untouched(optimized):
     model, _, fast, report = optimized
     assert report["train"] and report["status"] == "improved" and "with the backward" in str(burnish.explain(fast))
-    assert not any(side["rejected"] for side in report["sides"]) and report["graphs"] == 2
+    assert {side["name"]: side["rejected"] for side in report["sides"] if side["rejected"]} == {}
+    assert report["graphs"] == 2
     assert all(each.grad is None for each in model.parameters())
 
 
