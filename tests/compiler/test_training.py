@@ -129,6 +129,15 @@ def test_a_gradient_that_should_be_zero_is_still_checked():
         assert "relative error" in check_models(workload, {"": skewed}).comparisons[""].fault
 
 
+@pytest.mark.parametrize(("free", "is_exact"), [(1 << 30, True), (0, False)])
+def test_a_large_model_is_checked_in_float64_if_memory_allows(free, is_exact, monkeypatch):
+    monkeypatch.setattr("burnish.judge.model_checks._MOST_WIDE_BYTES", 0)
+    monkeypatch.setattr("burnish.judge.model_checks.free_bytes", lambda device: free)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16()
+    with torch.no_grad(), Workload(model, (torch.randn(4, 8).bfloat16(),), {}, train=True) as workload:
+        assert (check_models(workload, {"": model}).caveat is None) == is_exact
+
+
 def test_in_bf16():
     model, args = block()
     _, report = optimize(model, args, train=True, precision="bf16", budget=0)

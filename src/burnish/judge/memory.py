@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from burnish.core.tensors import TensorSpec
@@ -92,6 +93,12 @@ class GuardAllocations(Interceptor):
         if kind in _UNFILLED:
             spoil(result := op(*args, **kwargs))
         return result
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 class PeakMemory:

@@ -16,12 +16,14 @@ from burnish.core.torch_api import Interceptor, has_fixed_address, multiplies, t
 from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.gradients import least_sizes
 from burnish.judge.inputs import perturbed, varied
+from burnish.judge.memory import free_bytes
 from burnish.judge.state import Journal, swapped
 from burnish.judge.tolerance import FEW, SAMPLES, Comparison, Known, compare
 from burnish.judge.workload import Call, Workload, intercepted, tensors_in
 
 _MOST_COPIED_BYTES = 3 << 29  # of weights at a time, so that a large model needs little memory beyond its own
 _MOST_WIDE_BYTES = 2 << 30  # of float64 weights, for a model that does not run unless they are all there at once
+_TRAINING_COPIES = 4  # of those, for the weights, their gradients and the activations
 _MOST_NUDGED_BYTES = 64 << 20  # the smallest weights, those of norms above all, change every rounding after them
 _NUDGE = 15 / 16  # some ulps of bf16, so that roundings fall anew and sizes stay
 
@@ -123,10 +125,14 @@ class _Trial:
     def _in_float64(self, draws: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor] | None, str | None]:
         """The results, or why there are none."""
         caveat = None
-        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
+        most_bytes = _MOST_WIDE_BYTES
+        if self._workload.train:
+            most_bytes = max(most_bytes, free_bytes(self._workload.device) // _TRAINING_COPIES)
+        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first, and
+        # autograd wants a gradient in its weight's dtype.
         for spared_ranks in ((2, 3), (2,), ()):
             wide = [t for t in self._workload.state if t.dim() not in spared_ranks or id(t) in self._written]
-            if caveat and sum(each.numel() for each in wide) * torch.float64.itemsize > _MOST_WIDE_BYTES:
+            if caveat and sum(each.numel() for each in wide) * torch.float64.itemsize > most_bytes:
                 break
             try:
                 with warnings.catch_warnings(action="ignore"), swapped(wide, (widen(each.data) for each in wide)):
