@@ -319,13 +319,6 @@ def test_constants_come_inside_unless_they_are_multiplied():
     assert [spec.shape for spec in region.problem.inputs] == [(8, 8), (8, 8)]
 
 
-def test_a_region_does_not_reach_into_the_backward_pass():
-    graph = trace(lambda a, b, c: ((y := a @ b).sum(1), (y * c).amax(1)), *(meta(8, 8) for _ in range(3))).graph
-    (maximum,) = graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)
-    maximum.meta["partitioner_tag"] = "is_backward"
-    assert not reduces(partition(graph, Tf32.NONE)[0].regions[0])
-
-
 def objections(region, candidate, card):
     return [found for binary in build(candidate, region.problem.inputs, card.arch) if (found := binary.objection(card))]
 

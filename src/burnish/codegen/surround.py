@@ -1,12 +1,13 @@
 """Which of the work before and after an op is better done in its kernel."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 from torch.fx import Node
 
 from burnish.codegen.pointwise import is_pointwise
 from burnish.core.graphs import inputs_of, is_convex, is_reshape, outputs_of, value
+from burnish.core.tensors import TensorSpec, is_static
 
 aten = torch.ops.aten
 
@@ -47,11 +48,40 @@ def _is_better_outside(last: Node, nodes: Sequence[Node]) -> bool:
     return fuses and stored_bytes([node for node in nodes if node is not last]) < stored_bytes(nodes)
 
 
-def fuses_into_readers(node: Node) -> bool:
+def fuses_into_readers(node: Node, taken: Container[Node] = ()) -> bool:
+    """Those that are `taken` are in a kernel, which reads from memory."""
     return all(
-        fuses_into_readers(user) if is_reshape(user) else is_pointwise(user) or is_reduction(user)
+        user not in taken
+        and (fuses_into_readers(user, taken) if is_reshape(user) else is_pointwise(user) or is_reduction(user))
         for user in node.users
     )
+
+
+def swollen_bytes(inputs: Iterable[Node], taken: Container[Node] = ()) -> int:
+    """Of those inputs that Inductor would compute where they are read, from less than their own size.
+
+    A kernel has them stored first, and timing it alone would not show that. A backward is full of them: float32 terms
+    that are computed again from a saved tensor of half precision.
+    """
+
+    def is_unstored(node: Node) -> bool:
+        is_cheap = is_pointwise(node) or node.target is aten.expand.default
+        return is_cheap and node not in taken and fuses_into_readers(node)
+
+    def size(node: Node) -> int:
+        return TensorSpec.of(value(node)).nbytes if is_static(node.meta.get("val")) else 0
+
+    def is_swollen(node: Node) -> bool:
+        seen, frontier = {node}, [node]
+        while frontier:
+            fresh = set(frontier.pop().all_input_nodes) - seen
+            if any(size(each) >= size(node) and not is_unstored(each) for each in fresh):
+                return False
+            seen |= fresh
+            frontier += filter(is_unstored, fresh)
+        return True
+
+    return sum(size(node) for node in inputs if size(node) >= LEAST_BYTES and is_unstored(node) and is_swollen(node))
 
 
 def is_reduction(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Which nodes of a graph the template can compute in one kernel."""
 
+import math
 from collections.abc import Container, Sequence
 
 import torch
@@ -7,9 +8,10 @@ from torch.fx import Graph, Node
 
 from burnish.codegen.matmul.frame import group_dims
 from burnish.codegen.pointwise import is_pointwise
-from burnish.codegen.surround import fuses_into_readers, stored_bytes
+from burnish.codegen.surround import fuses_into_readers, stored_bytes, swollen_bytes
 from burnish.codegen.template import Choices
-from burnish.core.graphs import Product, is_convex, is_reshape, shape, value
+from burnish.core.graphs import Product, inputs_of, is_convex, is_reshape, shape, value
+from burnish.core.tensors import TensorSpec
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -45,7 +47,7 @@ def with_epilogue(products: Sequence[Product], taken: Container[Node] = ()) -> l
         if node not in taken and _fits(node, frame, nodes) and is_convex([*nodes, node]):
             nodes = sorted([*nodes, node])
             frontier.update(node.users)
-    return _trimmed(nodes)
+    return _with_feeders(_trimmed(_cheapest_start(nodes, frame, taken)), frame, taken)
 
 
 def partner(product: Product, others: Sequence[Product], taken: Container[Node] = ()) -> Product | None:
@@ -66,6 +68,40 @@ def _fits(node: Node, frame: Sequence[int], nodes: Sequence[Node]) -> bool:
     # An operand from inside is a tile in registers, so broadcasting may add leading 1s to it and nothing else.
     inside = [shape(source) for source in node.all_input_nodes if source in nodes]
     return is_reshape(node) or all(shape(node)[len(shape(node)) - len(each) :] == each for each in inside)
+
+
+def _with_feeders(nodes: list[Node], frame: Sequence[int], taken: Container[Node]) -> list[Node]:
+    """With the pointwise work that only the epilogue reads, such as an activation's derivative, if it loads less."""
+    operands = {source for node in nodes if Product.of(node) for source in node.all_input_nodes}
+    inside, size = set(nodes), math.prod(frame)
+
+    def feeds(node: Node) -> bool:
+        if node in taken or node in operands or not inside.issuperset(node.users) or not is_pointwise(node):
+            return False
+        is_whole = all(is_reshape(user) or shape(user) == shape(node) for user in node.users)
+        return is_whole and value(node).numel() == size and group_dims(shape(node), frame) is not None
+
+    while fresh := list(filter(feeds, inputs_of(sorted(inside)))):
+        inside.update(fresh)
+    for node in sorted(inside):
+        if is_reshape(node) and node.all_input_nodes[0] not in inside:
+            inside.remove(node)
+    return min(nodes, sorted(inside), key=_loaded_bytes)
+
+
+def _loaded_bytes(nodes: Sequence[Node]) -> int:
+    return sum(TensorSpec.of(value(node)).nbytes for node in inputs_of(nodes))
+
+
+def _cheapest_start(nodes: list[Node], frame: Sequence[int], taken: Container[Node]) -> list[Node]:
+    """Where the last nodes only lead into fused work, as in a norm's backward, those up to the narrowest cut."""
+
+    def seam_bytes(some: list[Node]) -> int:
+        whole = _with_feeders(some, frame, taken)
+        return stored_bytes(whole) + swollen_bytes(inputs_of(whole), taken)
+
+    needed = [node for node in nodes if Product.of(node) or not fuses_into_readers(node, taken)]
+    return min((nodes[:end] for end in range(len(nodes), nodes.index(needed[-1]), -1)), key=seam_bytes)
 
 
 def _trimmed(nodes: list[Node]) -> list[Node]:

@@ -37,11 +37,10 @@ def with_reductions(products: Sequence[Product], taken: Container[Node] = ()) ->
     if products[0].sizes[2] < DRAWN_INTEGERS:
         return None
     growth = _Growth(products)
-    half = products[0].node.meta.get("partitioner_tag")  # a region lies in the forward pass or in the backward pass
     frontier = {user for product in products for user in product.node.users}
     while frontier:
         frontier.remove(node := min(frontier))
-        if node not in taken and node.meta.get("partitioner_tag") == half and growth.add(node):
+        if node not in taken and growth.add(node):
             frontier.update(node.users)
     nodes = _trimmed(sorted(growth.layouts))
     outputs = outputs_of(nodes)

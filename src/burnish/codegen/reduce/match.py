@@ -8,7 +8,8 @@ from torch.fx import Node
 from burnish.codegen.pointwise import is_pointwise
 from burnish.codegen.reduce.frame import Frame, Layout
 from burnish.codegen.reduce.ops import Reducer, constant, is_view, operand_layouts
-from burnish.core.graphs import has_static_tensors, is_convex, outputs_of, value
+from burnish.codegen.surround import swollen_bytes
+from burnish.core.graphs import has_static_tensors, inputs_of, is_convex, outputs_of, value
 from burnish.core.tensors import TensorSpec
 
 _MOST_NODES = 128  # several times a normalization with all its casts; bounds the search along an unrolled loop
@@ -67,11 +68,10 @@ class Placement:
 def around(reducer: Reducer, taken: Container[Node] = ()) -> list[Node] | None:
     """The convex region of a reduction in graph order, or None if a region would store what Inductor need not."""
     placement = Placement([reducer])
-    half = reducer.node.meta.get("partitioner_tag")  # a region lies in the forward pass or in the backward pass
 
     def admits(nodes: Sequence[Node], layout: Layout) -> bool:
         node, inside = nodes[0], placement.layouts
-        if node in taken or node.meta.get("partitioner_tag") != half or len(inside) >= _MOST_NODES:
+        if node in taken or len(inside) >= _MOST_NODES:
             return False
         is_free_outside = constant(node) is not None or (is_view(node) and node.all_input_nodes[0] not in inside)
         if (is_free_outside or not placement.is_storable(layout)) and any(user not in inside for user in node.users):
@@ -80,6 +80,8 @@ def around(reducer: Reducer, taken: Container[Node] = ()) -> list[Node] | None:
 
     placement.grow(admits)
     nodes = _trimmed(placement, taken)
+    if swollen_bytes(inputs_of(nodes), taken):
+        return None
     for node in outputs_of(nodes):
         spec, layout = TensorSpec.of(value(node)), placement.layouts[node]
         if not placement.is_storable(layout) or spec.distinct_shape != spec.shape or spec.misalignment:
