@@ -88,6 +88,7 @@ class _Recording:
             self.copies.check(args, self.outputs)
             self.tangents = [torch.empty_like(each) if each.requires_grad else None for each in live]
             self.gradients, self.replay_backward = record(backward)
+        live.clear()  # or what it keeps alive would count among the users below, and hide a `.grad` later
         self._lent = {place: each.untyped_storage() for place, each in enumerate(self.gradients) if each is not None}
         self._own_users = {place: torch_api.users_of(storage) for place, storage in self._lent.items()}
         self._claim: Callable[[], _Claim | None] = lambda: None
@@ -118,6 +119,7 @@ class _Replayed(torch.autograd.Function):
         ctx.mark_non_differentiable(*(output for output, tangent in pairs if tangent is None))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(each for each in args if isinstance(each, torch.nn.Parameter)))
+        ctx.read = [each for each in args if torch_api.has_fixed_address(each)]  # a buffer may be replaced meanwhile
         return outputs
 
     @staticmethod

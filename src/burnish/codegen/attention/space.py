@@ -139,8 +139,6 @@ def _variations(shapes: list[Tiling], attention: Attention, card: Card) -> Itera
             blocks = cdiv(attention.keys, best.block_n)
             yield replace(best, splits=cdiv(blocks, cdiv(blocks, best.splits // 2)))
             yield replace(best, skip=False)
-        elif attention.keys > _LEAST_STEPS * best.block_n and not attention.needs_maximum:
-            yield replace(best, lazy=True)
         yield replace(best, tma=False)
         yield replace(best, stages=2)
         if best.block_m == LEAST_TILE:
