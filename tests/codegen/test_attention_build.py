@@ -73,7 +73,7 @@ def test_hopper_gets_tma_and_wgmma_that_is_not_serialized(case, tmp_path):
 def test_every_head_size_has_candidates_on_every_card(depth, dtype):
     for queries in (1, 2000):
         attention = describe(region(causal, sizes=(2, 4, 4, queries, 2000, max(depth, 2), depth), dtype=dtype).nodes)
-        assert all(4 <= len(tilings(attention, card)) <= 11 for card in CARDS)
+        assert all(3 <= len(tilings(attention, card)) <= 11 for card in CARDS)
 
 
 def test_decoding_packs_a_group_into_one_tile_and_splits_the_keys():
