@@ -41,7 +41,8 @@ REGIONS = {
 def test_the_first_candidate_fits_every_card(case, card):
     found = REGIONS[case]()
     candidates = propose.candidates(found.nodes, Tf32.NONE, card)
-    assert 4 <= len(candidates) <= 11
+    in_teams = sum("teams" in each.name for each in candidates)
+    assert 4 <= len(candidates) - in_teams <= 8 and in_teams <= 3 * (card is HOPPER)
     for binary in build(candidates[0], found.problem.inputs, card.arch):
         assert binary.objection(card) is None
         assert binary.registers > 8  # a kernel that exceeds sm_100's tensor memory compiles to a trap
@@ -73,7 +74,8 @@ def test_hopper_gets_tma_and_wgmma_that_is_not_serialized(case, tmp_path):
 def test_every_head_size_has_candidates_on_every_card(depth, dtype):
     for queries in (1, 2000):
         attention = describe(region(causal, sizes=(2, 4, 4, queries, 2000, max(depth, 2), depth), dtype=dtype).nodes)
-        assert all(3 <= len(tilings(attention, card)) <= 11 for card in CARDS)
+        least = 3 if dtype is FP32 and depth >= 256 else 4  # few shapes fit such heads
+        assert all(least <= sum(not each.teams for each in tilings(attention, card)) <= 8 for card in CARDS)
 
 
 def test_decoding_packs_a_group_into_one_tile_and_splits_the_keys():
