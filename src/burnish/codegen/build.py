@@ -30,9 +30,14 @@ class Binary:
         return None
 
 
+def call_on_meta(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
+    """Only where launches compile and do not run."""
+    candidate.load()(*(spec.empty("meta") for spec in inputs))
+
+
 def build(candidate: Candidate, inputs: Sequence[TensorSpec], arch: int, launchers: bool = False) -> list[Binary]:
     """Fill the caches with every kernel that `candidate` launches, and with Triton's launch stubs if asked."""
-    return build_launches(lambda: candidate.load()(*(spec.empty("meta") for spec in inputs)), arch, launchers)
+    return build_launches(lambda: call_on_meta(candidate, inputs), arch, launchers)
 
 
 def build_launches(call: Callable[[], object], arch: int, launchers: bool = False) -> list[Binary]:
@@ -55,7 +60,7 @@ def _binary(name: str, cubin: bytes, shared_bytes: int) -> Binary:
 def preload(candidate: Candidate, inputs: Sequence[TensorSpec]) -> None:
     """Do in this process all that a first call would, short of running. That work then needs no turn on the GPU."""
     with triton_api.compiling_only(None) as kernels, nvrtc.recording_only() as launches:
-        candidate.load()(*(spec.empty("meta") for spec in inputs))
+        call_on_meta(candidate, inputs)
         for kernel in kernels:
             triton_api.load_onto_device(kernel)
     for launch in launches:

@@ -63,10 +63,10 @@ class StepReplay:
 
     def __call__(self, *args: Tensor) -> Sequence[Tensor]:
         if self._fixed is None:
-            self._fixed = [place for place, each in enumerate(args) if torch_api.has_fixed_address(each)]
+            self._fixed = _fixed_places(args)
         key = tuple([args[place].data_ptr() for place in self._fixed])
         recording = self._recordings.get(key) or self._meet(key, args)
-        if recording is None or (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if recording is None or cuda_graphs.is_recording(args[0].device):
             return self._compiled(*args)
         copies, outputs, replay = recording
         copies.fill(args)
@@ -78,8 +78,7 @@ class StepReplay:
             if len(self._recordings) == _MOST_CACHES:
                 del self._recordings[next(iter(self._recordings))]
             return self._recordings.setdefault(key, None)
-        is_alike = self._fixed == [place for place, each in enumerate(args) if torch_api.has_fixed_address(each)]
-        if self._is_refused or not is_alike or (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._is_refused or self._fixed != _fixed_places(args) or cuda_graphs.is_recording(args[0].device):
             return None
         self._is_refused, copies = True, Copies(args)
         with suppress(RuntimeError), cuda_graphs.recording() as record:
@@ -91,6 +90,10 @@ class StepReplay:
 
 def addresses(tensors: Sequence[Tensor]) -> set[int]:
     return {each.untyped_storage().data_ptr() for each in tensors if each.numel()}
+
+
+def _fixed_places(args: Sequence[Tensor]) -> list[int]:
+    return [place for place, each in enumerate(args) if torch_api.has_fixed_address(each)]
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class TrainingReplay:
 
     def _claim(self, args: Sequence[Tensor]) -> "_Claim | None":
         device = args[0].device
-        if torch_api.has_saved_tensor_hooks() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        if torch_api.has_saved_tensor_hooks() or cuda_graphs.is_recording(device):
             return None
         stream = torch_api.stream_handle(device.index) if device.type == "cuda" else None
         key = stream, [each.data_ptr() for each in args if torch_api.has_fixed_address(each)]

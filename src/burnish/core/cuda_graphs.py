@@ -35,6 +35,11 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
         drop_cublas_workspaces()
 
 
+def is_recording(device: torch.device) -> bool:
+    """Whether the current stream is being recorded, by whomever."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def on_trial() -> Iterator[None]:
     """For code that may wait for the device. That would break its recording, and with it the random generator.

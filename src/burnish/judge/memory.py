@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import torch
 
+from burnish.core.cuda_graphs import is_recording
 from burnish.core.tensors import TensorSpec
 from burnish.core.torch_api import Interceptor
 
@@ -138,5 +139,4 @@ def _plain_device(args: Any, kwargs: dict[str, Any]) -> torch.device | None:
     device = torch.device(kwargs.get("device") or like.device)
     if "out" in kwargs or kwargs.get("pin_memory") or device.type not in ("cpu", "cuda"):
         return None
-    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return None if is_captured else device  # the poison would become part of the graph
+    return None if is_recording(device) else device  # the poison would become part of the graph

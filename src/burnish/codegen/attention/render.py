@@ -25,8 +25,8 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
     operands = {"q": found.query, "k": found.key, "v": found.value, "out": found.result} | saved
     partials = tiling.splits * attention.heads * attention.rows * attention.width
     assert not tiling.teams or not (objection := teams.objection(attention, tiling, card)), objection
-    staged = (teams.staged_biases(attention, tiling.block_n) if tiling.teams else None) or {}
-    names = {place: each.name for place, each in staged.items()} if tiling.teams else None
+    staged = teams.staged_biases(attention, tiling.block_n) if tiling.teams else None
+    names = None if staged is None else {place: each.name for place, each in staged.items()}
     writer = Writer(attention, repacks(attention, attention.tile_loads, tiling.block_n), tiling.block_n, names)
     head_bytes = attention.keys * (attention.depth + attention.width) * attention.dtype.itemsize
     context: dict[str, Any] = {
@@ -45,6 +45,7 @@ def render(attention: Attention, tiling: Tiling, card: Card) -> str:
         "wide": max(partials, found.result.spec.span, writer.largest_span) >= WIDE_SPAN,
         "section": section(attention.heads, head_bytes, card),
     }
-    context |= teams.context(attention, tiling, card, list(staged.values()), context["section"])
+    if staged is not None:
+        context |= teams.context(attention, tiling, card, list(staged.values()), context["section"])
     context |= writer.context([found.score]) | writer.skipping(tiling.skip, tiling.block_m, card)
     return TEMPLATES.get_template("module.py.j2").render(context)

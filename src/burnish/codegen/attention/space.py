@@ -45,17 +45,13 @@ _STREAMING_SHAPES = [(64, 4, 3), (128, 4, 3), (32, 4, 4), (64, 4, 2), (32, 4, 2)
 
 
 def tilings(attention: Attention, card: Card) -> list[Tiling]:
-    """Best guess first: a few shapes, and then the first of them with each setting changed."""
+    """Best guess first: a few shapes, and then the first of them with each setting changed. Teams come second."""
     fitted = (_fitted(each, attention, card) for each in _shapes(attention, card))
     shapes = list(dict.fromkeys(_shared_out(each, attention, card) for each in fitted if each))[:_MOST_SHAPES]
     varied = [each for each in _variations(shapes, attention, card) if _fitted(each, attention, card) == each]
     varied = [each for each in varied if each not in shapes]
     portable = list(dict.fromkeys([*shapes[:3], *varied[:3], *shapes[3:], *varied[3:]]))[:_MOST_CANDIDATES]
-    return [
-        *portable[:1],
-        *(each for first in portable[:1] for each in _in_teams(first, attention, card)),
-        *portable[1:],
-    ]
+    return [portable[0], *_in_teams(portable[0], attention, card), *portable[1:]] if portable else []
 
 
 def trials(tiling: Tiling, attention: Attention) -> dict[str, Tiling]:

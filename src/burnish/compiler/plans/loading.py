@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch.fx import Graph
 
-from burnish.codegen.build import preloading_in_parallel
+from burnish.codegen.build import call_on_meta, preloading_in_parallel
 from burnish.compiler.buckets.routes import route_for
 from burnish.compiler.buckets.variants import RangeVariants
 from burnish.compiler.dropin import unwrap
@@ -66,7 +66,7 @@ def _compile_kernels(plans: Sequence[Plan], device: torch.device) -> None:
     with torch.cuda.device(device), preloading_in_parallel():
         for problem, winner in (each for plan in plans for each in plan.solved):
             if winner.kind == "kernel":
-                winner.load()(*(spec.empty("meta") for spec in problem.inputs))
+                call_on_meta(winner, problem.inputs)
 
 
 class _Loaded(Variant):
