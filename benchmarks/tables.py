@@ -195,7 +195,7 @@ def chart() -> str:
     tf32 = [row["speedup"] for row in rows("level2_tf32") if not is_algebra(row)]
     groups = {
         **{f"{{}} real models, {name}": model_tables.speedups(each) for each, name in model_tables.SETTINGS.items()},
-        "generate() of two 1B models, bf16, batches 1 to 128": generating,
+        "generate() of two decoders, bf16, batches 1 to 128": generating,
         **dict(map(level, PROBLEMS)),
         "A sample of {}, also against max-autotune": [row["speedup"] for row in rows("sample_autotune")],
         "Level 2's {} products with TF32 on both sides": tf32,
