@@ -138,6 +138,14 @@ def test_a_large_model_is_checked_in_float64_if_memory_allows(free, is_exact, mo
         assert (check_models(workload, {"": model}).caveat is None) == is_exact
 
 
+def test_frozen_weights_need_no_memory_in_float64(monkeypatch):
+    monkeypatch.setattr("burnish.judge.model_checks._MOST_WIDE_BYTES", 2000)
+    monkeypatch.setattr("burnish.judge.model_checks.free_bytes", lambda device: 0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 64, bias=False).requires_grad_(False)).bfloat16()
+    with torch.no_grad(), Workload(model, (torch.randn(4, 8).bfloat16(),), {}, train=True) as workload:
+        assert check_models(workload, {"": model}).caveat is None
+
+
 def test_in_bf16():
     model, args = block()
     _, report = optimize(model, args, train=True, precision="bf16", budget=0)

@@ -124,19 +124,22 @@ class _Trial:
 
     def _in_float64(self, draws: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor] | None, str | None]:
         """The results, or why there are none."""
-        caveat = None
-        most_bytes = _MOST_WIDE_BYTES
-        if self._workload.train:
-            most_bytes = max(most_bytes, free_bytes(self._workload.device) // _TRAINING_COPIES)
-        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first, and
-        # autograd wants a gradient in its weight's dtype.
+        caveat, tried, workload = None, -1, self._workload
+        most_bytes, needed = _MOST_WIDE_BYTES, set(self._written)
+        if workload.train:  # autograd wants a gradient in its weight's dtype
+            most_bytes = max(most_bytes, free_bytes(workload.device) // _TRAINING_COPIES)
+            needed |= set(map(id, workload.sources(self._call)))
+        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
         for spared_ranks in ((2, 3), (2,), ()):
-            wide = [t for t in self._workload.state if t.dim() not in spared_ranks or id(t) in self._written]
-            if caveat and sum(each.numel() for each in wide) * torch.float64.itemsize > most_bytes:
-                break
+            wide = [t for t in workload.state if t.dim() not in spared_ranks or id(t) in needed]
+            if len(wide) == tried:
+                continue
+            if (caveat or workload.train) and sum(t.numel() for t in wide) * torch.float64.itemsize > most_bytes:
+                return None, caveat or "there is too little memory for its weights and gradients in float64"
+            tried = len(wide)
             try:
                 with warnings.catch_warnings(action="ignore"), swapped(wide, (widen(each.data) for each in wide)):
-                    return self._observe(self._workload.model, tree_map(_widened, self._call), Float64(draws)), None
+                    return self._observe(workload.model, tree_map(_widened, self._call), Float64(draws)), None
             except Exception as error:
                 caveat = f"it does not run in float64 ({summarize(error)})"
         return None, caveat
