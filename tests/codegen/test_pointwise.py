@@ -65,3 +65,13 @@ def test_ops_match_pytorch(group, device):
 def _side_input(spec):
     values = torch.randn(spec.shape)
     return values > 0 if spec.dtype is torch.bool else values.to(spec.dtype)
+
+
+def test_the_error_function_of_half_precision_is_finer_than_float16(device):
+    sizes = torch.cat([torch.logspace(-30, 30, 1021), torch.linspace(0, 5, 1025), torch.tensor([torch.inf, torch.nan])])
+    z, zeros = torch.cat([sizes, -sizes]).view(64, 64), torch.zeros(64, 64).half()
+    region = matmul_region(lambda x, w, z: torch.erf((x @ w).float() + z), zeros, zeros.clone(), z)
+    candidate = kernel(region, Tiling("tiled", 32, 32, 32, 4, 3))
+    assert "libdevice.erf" not in candidate.source
+    (found,) = interpreter.run(candidate, [zeros, zeros, z], device)
+    torch.testing.assert_close(found, z.erf(), equal_nan=True, rtol=6e-5, atol=0)

@@ -31,6 +31,8 @@ TRITON_DTYPES = {
 _MAXIMUM = "tl.maximum({}, {}, tl.PropagateNan.ALL)"
 _MINIMUM = "tl.minimum({}, {}, tl.PropagateNan.ALL)"
 _LIBDEVICE = "acos acosh asin asinh atan atanh cos cosh erf erfc erfinv expm1 lgamma log log10 log1p log2 sin sinh tan tanh trunc"  # noqa: E501
+# The coefficients of x to x^5 in a minimax fit on [0, 4]. Beyond that it keeps falling, and erf is 1 in float32.
+_LOG2_ERFC = (-1.6278981, -0.91862961, -0.14799328, 0.028768121, -0.0026782397)
 
 
 def _power(base: str, exponent: str) -> str:
@@ -41,6 +43,15 @@ def _power(base: str, exponent: str) -> str:
 def _clamp(x: str, low: str | None, high: str | None) -> str:
     x = x if low is None else _MAXIMUM.format(x, low)
     return x if high is None else _MINIMUM.format(x, high)
+
+
+def _quick_erf(x: str) -> str:
+    """Within 6e-5 of itself, in half of libdevice's instructions. Near 0 the difference from 1 would cancel."""
+    log_erfc = f"tl.abs({x}) * {_LOG2_ERFC[-1]}"
+    for coefficient in reversed(_LOG2_ERFC[:-1]):
+        log_erfc = f"tl.abs({x}) * ({coefficient} + {log_erfc})"
+    far = f"libdevice.copysign(1.0 - tl.exp2({log_erfc}), {x})"
+    return f"tl.where(tl.abs({x}) < {2**-8}, {2 / math.sqrt(math.pi):.8} * {x}, {far})"
 
 
 def _scaled(x: str, alpha: str) -> str:
@@ -118,7 +129,7 @@ def translate(node: Node, names: Mapping[Node, str], precision: torch.dtype) -> 
     """The expression for `node`, over the variables that `names` gives for its inputs.
 
     `precision` is the dtype that the region works in. A cast to a narrower dtype is taken as deliberate and rounds;
-    other casts between floats do not. Below float32 the hardware's fast exponential is exact enough.
+    other casts between floats do not. Below float32 the hardware's fast exponential is exact enough, also for erf.
     """
     if is_reshape(node):
         return names[node.all_input_nodes[0]]
@@ -131,6 +142,8 @@ def translate(node: Node, names: Mapping[Node, str], precision: torch.dtype) -> 
         for name, given in arguments(node).items()
         if name != "memory_format"
     ]
+    if node.target is aten.erf.default and precision.itemsize < 4:
+        form = _quick_erf
     if isinstance(form, str):
         return form.format(*operands, exp="tl.exp" if precision.itemsize < 4 else "libdevice.exp")
     return form(*operands)
