@@ -5,14 +5,18 @@ a load lands at any later time, a wgmma or a store reads its buffers at any time
 in shared memory as panels. A partition is one thread here, so races among its own warps are not seen.
 """
 
+import math
 import random
 import re
 import threading
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 import torch.nn.functional as F
+
+from burnish.core.tensors import TensorSpec
 
 PANEL = 64  # half-precision elements in the widest swizzled row
 
@@ -49,6 +53,7 @@ class Buffer:
 
     def __init__(self, memory, shape, panel, transposed=False):
         self.memory, self.shape, self.panel, self.transposed = memory, shape, panel, transposed
+        self.dtype = memory.dtype
 
     def index(self, slot):
         assert 0 <= slot * self.shape[0] * self.shape[1] < len(self.memory)
@@ -61,7 +66,7 @@ class Buffer:
         rows, cols = self.shape
         return self.memory[: rows * cols].view(cols // self.panel, rows, self.panel).transpose(0, 1)
 
-    def load(self):
+    def load(self, layout=None):
         matrix = self._panels().reshape(self.shape).float()
         return matrix.T if self.transposed else matrix
 
@@ -80,8 +85,36 @@ class Descriptor:
         return self.tensor[corner[0], corner[1] :, corner[2] :][: self.box[0], : self.box[1]]
 
     def ring(self, count):
-        memory = torch.full([count * self.box[0] * self.box[1]], torch.nan, dtype=self.tensor.dtype)
-        return Buffer(memory, self.box, min(PANEL, self.box[1]))
+        return _allocate(self.tensor.dtype, [count, *self.box], None)
+
+
+class Pointer:
+    """An access takes time, in which the other partitions run."""
+
+    def __init__(self, tensor, offsets=0):
+        self.tensor, self.offsets = tensor, offsets
+
+    def __add__(self, offsets):
+        return Pointer(self.tensor, self.offsets + offsets)
+
+    def _places(self, mask):
+        threading.current_thread().pause()
+        memory = self.tensor.as_strided([TensorSpec.of(self.tensor).span], [1])
+        return memory, *torch.broadcast_tensors(torch.as_tensor(self.offsets), torch.as_tensor(mask))
+
+    def load(self, mask=True):
+        memory, offsets, mask = self._places(mask)
+        return memory[offsets * mask]
+
+    def store(self, tile, mask):
+        memory, offsets, mask = self._places(mask)
+        memory[offsets[mask]] = tile[mask]
+
+
+def _allocate(dtype, shape, layout):
+    if dtype is torch.int64:
+        return SimpleNamespace(index=[Barrier() for _ in range(shape[0])].__getitem__)
+    return Buffer(torch.full([math.prod(shape)], torch.nan, dtype=dtype), shape[1:], min(PANEL, shape[2]))
 
 
 class Partition(threading.Thread):
@@ -122,7 +155,7 @@ class Machine:
     def launch(self, site, kernel, programs, *args, **options):
         self.programs = programs
         for self.program in range(programs):
-            kernel(*args)
+            kernel(*(Pointer(each) if torch.is_tensor(each) else each for each in args))
 
     def specialize(self, calls, warps, registers):
         """Each partition, and the copy engine, gets a speed of its own."""
@@ -188,16 +221,15 @@ def _same(value=None, **_):
 
 
 def run(source, *inputs, seed):
-    """The outputs of a module whose epilogue loads nothing, and stores through the copy engine."""
     machine, space = Machine(seed), SimpleNamespace
     gl = space(
-        **dict.fromkeys(["NVMMADistributedLayout", "SliceLayout", "barrier", "int64"], _ignore),
-        **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "exp")},
+        **dict.fromkeys(["BlockedLayout", "NVMMADistributedLayout", "SliceLayout", "barrier"], _ignore),
+        **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int64", "exp")},
         **dict.fromkeys(["constexpr", "to_tensor", "jit"], _same),
-        NVMMASharedLayout=space(get_default_for=_ignore),
-        allocate_shared_memory=lambda dtype, shape, layout: space(
-            index=[Barrier() for _ in range(shape[0])].__getitem__
-        ),
+        NVMMASharedLayout=Mock(),
+        allocate_shared_memory=_allocate,
+        load=Pointer.load,
+        store=Pointer.store,
         arange=lambda start, stop, layout: torch.arange(start, stop),
         minimum=min,
         num_programs=lambda axis: machine.programs,
@@ -234,6 +266,7 @@ def run(source, *inputs, seed):
         "allocate_ring": Descriptor.ring,
         "as_matrix": lambda buffer, *shape: Buffer(buffer.memory, shape, buffer.panel),
         "as_matrices": lambda buffer, *shape: Buffer(buffer.memory, shape, buffer.panel),
+        "as_pieces": lambda held: Buffer(held.memory, (names["PIECE_ROWS"], names["STRIP"]), held.panel),
         "cut": lambda tile, wide: tile.split(names["STRIP"], 1),
     }
     return names["forward"](*inputs)

@@ -9,7 +9,7 @@ from burnish.codegen.matmul import match
 from burnish.codegen.matmul.ranker import ranking, shipped
 from burnish.codegen.matmul.reducing import with_reductions
 from burnish.codegen.matmul.render import render
-from burnish.codegen.matmul.space import SKINNY, all_tilings, is_skinny, variants
+from burnish.codegen.matmul.space import SKINNY, all_tilings, handoffs, is_skinny, variants
 from burnish.codegen.matmul.spec import Matmul, describe
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.reduce import propose as reduction
@@ -68,7 +68,7 @@ def _shortlist(matmul: Matmul, card: Card) -> list[Candidate]:
     """The ranker's picks, and then the estimate's, which hedge against a card or a size that it was not trained on."""
     space, model = all_tilings(matmul, card), shipped()
     learned = list(ranking(matmul, space, card, model))[:LEARNED_PICKS] if model and model.knows(matmul, card) else []
-    chosen = dict.fromkeys([*learned, *_by_estimate(matmul, space, card)])
+    chosen = dict.fromkeys([*learned, *_by_estimate(matmul, space, card), *handoffs(matmul, card)])
     return [Candidate(str(each), "kernel", render(matmul, each, card)) for each in chosen]
 
 

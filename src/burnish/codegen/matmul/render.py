@@ -52,7 +52,7 @@ class Feed:
 
 
 def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
-    if tiling.pingpong or tiling.in_thirds:
+    if tiling.pingpong or tiling.in_thirds or tiling.handoff:
         assert tiling.form == "persistent" and matmul.dtype.itemsize == 2, f"{tiling} is no variant of the template"
     matmul = tiling.oriented(matmul)
     lefts = [_feed(f"a{index}", each, tiling.block_m, matmul, tiling.stream) for index, each in enumerate(matmul.lefts)]
@@ -60,7 +60,7 @@ def render(matmul: Matmul, tiling: Tiling, card: Card) -> str:
     segment = tiling.steps(matmul) * tiling.block_k
     # A strip is staged in shared memory for the copy engine, in two buffers if there is room, else stored directly.
     spare_bytes = tiling.spare_bytes(matmul, card.shared_bytes)
-    store_buffers = 0 if matmul.reduced else min(2, spare_bytes // tiling.store_bytes(matmul))
+    store_buffers = 0 if matmul.reduced or tiling.handoff else min(2, spare_bytes // tiling.store_bytes(matmul))
     staged = matmul.stored_matrices if store_buffers > 0 and tiling.splits == 1 else None
     sum_cols = min(next_power_of_2(matmul.n), 32 if tiling.swap else 128)  # swapped, the outputs run along rows
     sum_cols = tiling.block_n if matmul.reduced else sum_cols  # a fold stands for one tile, whichever kernel makes it

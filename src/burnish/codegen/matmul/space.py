@@ -17,6 +17,10 @@ BLOCKS = (16, 32, 64, 128, 256)
 SKINNY = 256  # rows up to which the other operand's bytes, not arithmetic, set the time
 MOST_STAGES = 6
 MOST_SUMS = 192  # a thread of the persistent form, whose other 48 registers then suffice for an epilogue in strips
+LONG_EPILOGUE = 5  # lines, as SiLU and GELU have
+# None is 256 wide: that wgmma takes 154 registers, and ptxas allows one instruction only its thread's share at launch.
+# The tallest leaves room for 3 stages of 64, and 6 of half the depth keep the tensor cores busier.
+HANDOFF_TILES = ((128, 192, 64), (256, 128, 32), (128, 128, 64))
 
 
 def tilings(matmul: Matmul, card: Card) -> list[Tiling]:
@@ -35,8 +39,7 @@ def variants(matmul: Matmul, card: Card) -> list[Tiling]:
 
     They are kept apart from `tilings`, since the estimate was not fitted to them.
     """
-    is_plain = matmul.dtype.itemsize == 2 and len(matmul.lefts) == 1 and not matmul.reduced and matmul.run == 1
-    if card.arch != 90 or not is_plain or not all(each.suits_tma for each in matmul.lefts + matmul.rights):
+    if not _has_variants(matmul, card):
         return []
     panel, found = SWIZZLE_BYTES // 2, list[Tiling]()
     # Two thirds of a tile are two of a stage's three boxes, which no view of the whole ring can pick out.
@@ -52,14 +55,38 @@ def variants(matmul: Matmul, card: Card) -> list[Tiling]:
     return sorted(found, key=lambda tiling: estimate_us(matmul, tiling, card))
 
 
+def handoffs(matmul: Matmul, card: Card) -> list[Tiling]:
+    """For an epilogue with much to move or compute, where an SM has a next tile to multiply beside it.
+
+    The tile is handed off in the product's dtype. In fp16 that could overflow before the epilogue scales it.
+    """
+    whole_tiles = sum(bool(side.access.rows and side.access.cols) for side in matmul.loads + matmul.stores)
+    is_long = whole_tiles > 1 or len(matmul.lines) >= LONG_EPILOGUE
+    if not (_has_variants(matmul, card) and matmul.dtype is torch.bfloat16 and matmul.products == 1 and is_long):
+        return []
+    return [
+        staged
+        for tiling in (Tiling("persistent", *tile, 8, 0, tma=True, handoff=True) for tile in HANDOFF_TILES)
+        if matmul.m > SKINNY
+        and tiling.tiles(matmul) > card.processors
+        and (can_widen_buffers() or not tiling.in_thirds)
+        for staged in _pipelines(tiling, matmul, card)
+    ]
+
+
 def all_tilings(matmul: Matmul, card: Card) -> list[Tiling]:
-    """The usual ones, and then the variants."""
+    """The usual ones, and then the variants: all that the estimate can rank."""
     return [*tilings(matmul, card), *variants(matmul, card)]
 
 
 def is_skinny(m: int, n: int) -> bool:
     """Whether the transposed product is worth trying."""
     return m <= SKINNY < n
+
+
+def _has_variants(matmul: Matmul, card: Card) -> bool:
+    is_plain = matmul.dtype.itemsize == 2 and len(matmul.lefts) == 1 and not matmul.reduced and matmul.run == 1
+    return card.arch == 90 and is_plain and all(each.suits_tma for each in matmul.lefts + matmul.rights)
 
 
 def _shapes(matmul: Matmul, card: Card) -> Iterator[Tiling]:

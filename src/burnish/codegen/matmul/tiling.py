@@ -32,9 +32,11 @@ class Tiling:
     """Launch each later kernel while the one before it still runs (programmatic dependent launch)."""
     pingpong: bool = False
     """Two sets of `warps` take the persistent form's tiles in turn. One multiplies during the other's epilogue."""
+    handoff: bool = False
+    """The persistent form leaves each tile in shared memory for other warps, the finishers, which run the epilogue."""
 
     def __str__(self) -> str:
-        flags = [name for name in ("tma", "swap", "stream", "overlap", "pingpong") if getattr(self, name)]
+        flags = [name for name in ("tma", "swap", "stream", "overlap", "pingpong", "handoff") if getattr(self, name)]
         if self.splits > 1:
             flags.append(f"split-k{self.splits}")
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
@@ -49,6 +51,12 @@ class Tiling:
     def box_n(self) -> int:
         """The columns of a right operand that one copy brings."""
         return self.block_n // 3 if self.in_thirds else self.block_n
+
+    @property
+    def finishers(self) -> tuple[int, int]:
+        """Their warps, and a thread's registers. Two warpgroups hide more latency, if the consumers leave room."""
+        sums = self.block_m * self.block_n // (32 * self.warps)
+        return (4, 168) if sums > 96 else (8, 96)
 
     def oriented(self, matmul: Matmul) -> Matmul:
         """The product that the kernel computes. The other methods take this one."""
@@ -80,13 +88,17 @@ class Tiling:
         """
         if matmul.reduced:
             return self.block_n
+        if self.handoff:
+            return SWIZZLE_BYTES // 2
         cols = SWIZZLE_BYTES // max(2, *(side.spec.dtype.itemsize for side in matmul.stores))
         return min(self.box_n, max(cols, matmul.run))
 
     def store_bytes(self, matmul: Matmul) -> int:
-        """One strip of every output, for each set of warps that stores."""
+        """One strip of every output, for each set of warps that stores. Or else the tile that is handed off."""
         if matmul.reduced:
             return 0
+        if self.handoff:
+            return self.block_m * self.block_n * matmul.dtype.itemsize
         rows = self.block_m * (2 if self.pingpong else 1)
         return rows * self.store_cols(matmul) * sum(side.spec.dtype.itemsize for side in matmul.stores)
 
