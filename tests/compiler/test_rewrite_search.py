@@ -13,6 +13,7 @@ from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.tensors import TensorSpec
 from burnish.judge.checks import check_on_drawn_inputs
+from burnish.judge.settings import permitting
 
 from support.graphs import meta, trace
 
@@ -102,7 +103,8 @@ def test_the_judge_accepts_every_candidate(name, dtype, device):
     function, shapes, _ = CASES[name]
     (rewrite,) = offered(function, *randn(shapes, dtype, device))
     for candidate in rewrite.candidates():
-        found = check_on_drawn_inputs(rewrite.region.problem, candidate, candidate.load(), torch.device(device))
+        with permitting(Tf32.NONE):  # as it was offered
+            found = check_on_drawn_inputs(rewrite.region.problem, candidate, candidate.load(), torch.device(device))
         assert found.fault is None, candidate.source
 
 

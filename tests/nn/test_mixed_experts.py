@@ -36,7 +36,7 @@ def use(layer, chosen, tokens=8):
 
 
 def promoted(layer):
-    return (layer.places >= 0).nonzero().flatten().tolist()
+    return (layer.places.cpu() >= 0).nonzero().flatten().tolist()
 
 
 def assert_runs(layer, weights, exact):
