@@ -136,9 +136,9 @@ class Contest:
         make = partial(self._variant, self._workload.model, plan, max_autotune=max_autotune, permissions=permissions)
         twin = make(eager_random=True) if self._workload.is_random else None
         twin_fault = twin.warm_up(self._workload, self._lease) if twin else None
-        # For training there is one recording, and so none for a range of shapes.
-        may_replay = self._workload.device.type == "cuda" and (self._variant is Variant or not self._workload.train)
-        for cuda_graphs in (False, True) if may_replay else (False,):
+        for cuda_graphs in (False, True):
+            if cuda_graphs and not sides[0].variant.can_replay(self._workload):
+                break
             variant = make(cuda_graphs)
             if sides and not sides[0].fault and not sides[0].variant.could_gain_by_replay:
                 return [*sides, Side(variant, variant, _TOO_MUCH_TO_COPY)]

@@ -82,6 +82,10 @@ class Variant:
         """After a warm-up. CUDA graphs save at most the host's time, and they copy the inputs and the outputs."""
         return 2 * self._copied_bytes / _MOST_BYTES_PER_MS < self._launch_ms
 
+    def can_replay(self, workload: Workload) -> bool:
+        """Whether its kind has a form with CUDA graphs."""
+        return workload.device.type == "cuda"
+
     def warm_up(self, workload: Workload, lease: Lease) -> str | None:
         """Compile, and prove that a call runs as the name says. Returns why not, if not."""
         model = dropin(workload.model, self.forward)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.codegen.sizes import cdiv
+from burnish.core.cuda_graphs import is_recording
 from burnish.core.errors import BurnishError
 from burnish.ops.arguments import require_dimensions
 from burnish.ops.fused_experts.op import check_activation, check_weights
@@ -109,7 +110,7 @@ class MixedExperts(nn.Module):
             top_k_weights, top_k_index, activation=self.activation, **pool,
         )  # fmt: skip
         self._count(top_k_index)
-        if not (torch.compiler.is_compiling() or (out.is_cuda and torch.cuda.is_current_stream_capturing())):
+        if not (torch.compiler.is_compiling() or is_recording(out.device)):
             self._calls += 1
             if self.interval and self._calls % self.interval == 0:
                 self.rebalance()

@@ -21,6 +21,7 @@ from burnish.core import dynamo_api, torch_sizes
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
 from burnish.core.task import Model
+from burnish.judge.workload import Workload
 
 
 def compile_over(
@@ -51,6 +52,9 @@ class RangeVariant(Variant):
     def __init__(self, dimensions: Sequence[Dimension], model: Model, plan: Plan | None, *modes: Any) -> None:
         self._dimensions = dimensions
         super().__init__(model, plan, *modes)
+
+    def can_replay(self, workload: Workload) -> bool:
+        return super().can_replay(workload) and not workload.train  # which has one recording, for one shape
 
     def _define_ops(self, plan: Plan) -> None:
         for ladder in ladders_of(plan).values():
