@@ -85,6 +85,12 @@ def accumulating(model, batches):
     return [each.grad for each in model.parameters()]
 
 
+def changing_losses(model, batches):
+    for x, used in zip(batches, (0, 1, 0, 0), strict=True):
+        model(x)[used].sum().backward()
+    return [each.grad for each in model.parameters()]
+
+
 def keeping_gradients(model, batches):
     kept = []
     for x in batches:
@@ -124,6 +130,7 @@ def moving_weights(model, batches):
 LOOPS = {
     plain_steps: 8,
     accumulating: 8,
+    changing_losses: 8,
     keeping_gradients: 2,
     with_autograd_grad: 2,
     two_forwards_first: 2,

@@ -22,6 +22,13 @@ def surround(
     taken: Container[Node],
 ) -> list[Node]:
     """`core`, the nodes that may follow it, and those before them that nothing else reads: convex, in graph order."""
+    return with_feeders(trimmed(with_followers(core, follows, taken), core), precedes, taken)
+
+
+def with_followers(
+    core: Sequence[Node], follows: Callable[[Node, Sequence[Node]], bool], taken: Container[Node]
+) -> list[Node]:
+    """In the order in which they joined."""
     nodes = list(core)
     frontier = {user for node in core for user in node.users if user not in core}
     while frontier:
@@ -30,22 +37,36 @@ def surround(
         if node not in taken and follows(node, nodes) and is_convex([*nodes, node]):
             nodes.append(node)
             frontier.update(node.users)
-    for node in reversed(nodes[len(core) :]):
-        if set(nodes).isdisjoint(node.users) and _is_better_outside(node, nodes):
-            nodes.remove(node)
+    return nodes
+
+
+def trimmed(nodes: Sequence[Node], core: Container[Node]) -> list[Node]:
+    """Without the last nodes that are better left outside.
+
+    A view is free there. So is an op that Inductor fuses into its readers, such as the square before a
+    normalization's mean, and inside it would add to the bytes stored.
+    """
+    kept = list(nodes)
+    for node in reversed(nodes):
+        rest = [each for each in kept if each is not node]
+        if node in core or not set(rest).isdisjoint(node.users):
+            continue
+        is_view = is_reshape(node) or node.target is aten.slice.Tensor
+        if is_view or (fuses_into_readers(node) and stored_bytes(rest) < stored_bytes(kept)):
+            kept = rest
+    return kept
+
+
+def with_feeders(nodes: Sequence[Node], precedes: Callable[[Node], bool], taken: Container[Node]) -> list[Node]:
+    """With the work before them that nothing else reads, in graph order."""
+    inside = set(nodes)
     while fresh := [
-        node for node in inputs_of(nodes) if node not in taken and set(nodes).issuperset(node.users) and precedes(node)
+        node
+        for node in inputs_of(sorted(inside))
+        if node not in taken and inside.issuperset(node.users) and precedes(node)
     ]:
-        nodes += fresh
-    return sorted(nodes)
-
-
-def _is_better_outside(last: Node, nodes: Sequence[Node]) -> bool:
-    """A view is free outside. So is an op that Inductor fuses into its readers, which inside might add a store."""
-    if is_reshape(last) or last.target is aten.slice.Tensor:
-        return True
-    fuses = all(is_pointwise(user) or is_reduction(user) for user in last.users)
-    return fuses and stored_bytes([node for node in nodes if node is not last]) < stored_bytes(nodes)
+        inside.update(fresh)
+    return sorted(inside)
 
 
 def fuses_into_readers(node: Node, taken: Container[Node] = ()) -> bool:

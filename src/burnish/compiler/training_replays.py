@@ -92,6 +92,17 @@ class _Recording:
         self._lent = {place: each.untyped_storage() for place, each in enumerate(self.gradients) if each is not None}
         self._own_users = {place: torch_api.users_of(storage) for place, storage in self._lent.items()}
         self._claim: Callable[[], _Claim | None] = lambda: None
+        self._zeroed: set[int] = set()
+
+    def fill_tangents(self, grads: Sequence[Tensor | None]) -> None:
+        """The backward only reads them, so that of an unused output, as logits beside their loss are, stays zero."""
+        for place, (tangent, grad) in enumerate(zip(self.tangents, grads, strict=True)):
+            if tangent is not None and grad is not None:
+                self._zeroed.discard(place)
+                tangent.copy_(grad)
+            elif tangent is not None and place not in self._zeroed:
+                tangent.zero_()
+                self._zeroed.add(place)
 
     def claim(self, args: Sequence[Tensor]) -> _Claim | None:
         """None while an earlier call needs the memory. A `.grad` that lies in it is moved out."""
@@ -130,9 +141,7 @@ class _Replayed(torch.autograd.Function):
                 "Add the losses up and call `backward` once, or use the plain model for this call."
             )
         _, recording = ctx.saved_tensors, ctx.claim.recording  # which raises if a weight has changed since
-        for tangent, grad in zip(recording.tangents, grads, strict=True):
-            if tangent is not None:
-                tangent.zero_() if grad is None else tangent.copy_(grad)
+        recording.fill_tangents(grads)
         recording.replay_backward()
         lent = [None if each is None else each.detach() for each in recording.gradients]
         ctx.claim.is_done = True

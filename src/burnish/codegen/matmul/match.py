@@ -8,7 +8,14 @@ from torch.fx import Graph, Node
 
 from burnish.codegen.matmul.frame import group_dims
 from burnish.codegen.pointwise import is_pointwise
-from burnish.codegen.surround import fuses_into_readers, stored_bytes, swollen_bytes
+from burnish.codegen.surround import (
+    fuses_into_readers,
+    stored_bytes,
+    swollen_bytes,
+    trimmed,
+    with_feeders,
+    with_followers,
+)
 from burnish.codegen.template import Choices
 from burnish.core.graphs import Product, inputs_of, is_convex, is_reshape, shape, value
 from burnish.core.tensors import TensorSpec
@@ -38,16 +45,9 @@ def find(graph: Graph, taken: set[Node]) -> list[Choices]:
 
 def with_epilogue(products: Sequence[Product], taken: Container[Node] = ()) -> list[Node]:
     """The products and the pointwise work that follows them, as a convex region in graph order."""
-    frame = products[0].sizes[:3]
-    nodes = sorted(product.node for product in products)
-    frontier = {user for node in nodes for user in node.users}
-    while frontier:
-        node = min(frontier)
-        frontier.remove(node)
-        if node not in taken and _fits(node, frame, nodes) and is_convex([*nodes, node]):
-            nodes = sorted([*nodes, node])
-            frontier.update(node.users)
-    return _with_feeders(_trimmed(_cheapest_start(nodes, frame, taken)), frame, taken)
+    frame, core = products[0].sizes[:3], [product.node for product in products]
+    nodes = sorted(with_followers(core, lambda node, inside: _fits(node, frame, inside), taken))
+    return _with_feeders(trimmed(_cheapest_start(nodes, frame, taken), core), frame, taken)
 
 
 def partner(product: Product, others: Sequence[Product], taken: Container[Node] = ()) -> Product | None:
@@ -73,16 +73,15 @@ def _fits(node: Node, frame: Sequence[int], nodes: Sequence[Node]) -> bool:
 def _with_feeders(nodes: list[Node], frame: Sequence[int], taken: Container[Node]) -> list[Node]:
     """With the pointwise work that only the epilogue reads, such as an activation's derivative, if it loads less."""
     operands = {source for node in nodes if Product.of(node) for source in node.all_input_nodes}
-    inside, size = set(nodes), math.prod(frame)
+    size = math.prod(frame)
 
     def feeds(node: Node) -> bool:
-        if node in taken or node in operands or not inside.issuperset(node.users) or not is_pointwise(node):
+        if node in operands or not is_pointwise(node):
             return False
         is_whole = all(is_reshape(user) or shape(user) == shape(node) for user in node.users)
         return is_whole and value(node).numel() == size and group_dims(shape(node), frame) is not None
 
-    while fresh := list(filter(feeds, inputs_of(sorted(inside)))):
-        inside.update(fresh)
+    inside = set(with_feeders(nodes, feeds, taken))
     for node in sorted(inside):
         if is_reshape(node) and node.all_input_nodes[0] not in inside:
             inside.remove(node)
@@ -102,21 +101,6 @@ def _cheapest_start(nodes: list[Node], frame: Sequence[int], taken: Container[No
 
     needed = [node for node in nodes if Product.of(node) or not fuses_into_readers(node, taken)]
     return min((nodes[:end] for end in range(len(nodes), nodes.index(needed[-1]), -1)), key=seam_bytes)
-
-
-def _trimmed(nodes: list[Node]) -> list[Node]:
-    """Without the last nodes that are better left outside.
-
-    A reshape is free there. So is an op that Inductor fuses into its readers, such as the square before a
-    normalization's mean, and inside it would add to the bytes stored.
-    """
-    for node in reversed(nodes):
-        rest = [each for each in nodes if each is not node]
-        if Product.of(node) or not set(rest).isdisjoint(node.users):
-            continue
-        if is_reshape(node) or (fuses_into_readers(node) and stored_bytes(rest) < stored_bytes(nodes)):
-            nodes = rest
-    return nodes
 
 
 def _reached(start: Node, nodes: Sequence[Node]) -> set[Node]:
