@@ -9,11 +9,12 @@ import torch.nn.functional as F
 
 from burnish.codegen import triton_api
 from burnish.codegen.binaries import usage_of
-from burnish.codegen.build import call_on_meta
+from burnish.codegen.build import build, call_on_meta
 from burnish.codegen.matmul.render import render
 from burnish.codegen.matmul.space import handoffs
 from burnish.codegen.matmul.spec import describe
 from burnish.codegen.matmul.tiling import Tiling
+from burnish.core.nouns import Candidate
 
 from support import gluon_on_cpu
 from support.graphs import CARDS, HOPPER, kernel, matmul_region, meta
@@ -32,6 +33,10 @@ def gelu_backward(grad, weight, bias, saved):
     wide = saved.float()
     slope = 0.5 * (1 + torch.erf(0.7071068 * wide)) + 0.3989423 * wide * torch.exp(-0.5 * wide * wide)
     return (F.linear(grad, weight) * slope).to(BF16)
+
+
+def with_three_loads(x, weight, bias, other):
+    return F.linear(x, weight) * other + other.flip(0) - other.flip(1)
 
 
 def activated(x, weight, bias, other):
@@ -70,9 +75,9 @@ def test_the_model_sees_a_missing_wait(wait):
         assert_modelled_right(region_of(scaled, 512, 128, 64), HANDOFF, 1, range(20), (wait, "pass"))
 
 
-@pytest.mark.parametrize("transposed", [(False, False), (False, True)])
-def test_every_tile_puts_each_element_in_its_place_at_fewer_rows(transposed):
-    region = region_of(scaled, 600, 264, 72, transposed)
+@pytest.mark.parametrize(("function", "transposed"), [(scaled, (False, False)), (with_three_loads, (False, True))])
+def test_every_tile_puts_each_element_in_its_place_at_fewer_rows(function, transposed):
+    region = region_of(function, 600, 264, 72, transposed)
     found = handoffs(describe(region.nodes, False), replace(HOPPER, processors=2))
     assert len(found) >= 2
     for tiling in found:
@@ -107,9 +112,29 @@ def test_where_it_is_tried(function, m, dtype, archs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("function", "transposed"), [(scaled, (True, True)), (gelu_backward, (False, True)), (activated, (False, False))]
+    ("function", "transposed"),
+    [
+        (scaled, (True, True)),
+        (gelu_backward, (False, True)),
+        (activated, (False, False)),
+        (with_three_loads, (True, False)),
+    ],
 )
 def test_values_of_every_tile(function, transposed):
     region = region_of(function, 3000, 3080, 456, transposed)
     for tiling in handoffs(describe(region.nodes, False), require(HANDOFF, "cuda")):
         assert_accepted(region, tiling, "cuda")
+
+
+@pytest.mark.parametrize(("most", "rows"), [(3000, 1777), (1 << 20, 1 << 20)], ids=["fewer", "past_two_to_the_31"])
+def test_rows_that_vary(most, rows, device):
+    region = region_of(with_three_loads, most, 2056, 64)
+    matmul = describe(region.nodes, False).with_varying_rows()
+    candidate = Candidate("", "kernel", render(matmul, HANDOFF, HOPPER))
+    assert not build(candidate, region.problem.inputs, 90)[0].objection(HOPPER)
+    if device == "cuda":
+        require(HANDOFF, device)
+        x, weight, *others = (spec.empty(device).random_(-1, 2) for spec in region.problem.inputs)
+        (found,) = candidate.load()(x[:rows], weight, *(each[:rows] for each in others))
+        last = slice(rows - 1500, rows)
+        assert torch.equal(found[last], region.problem.load()(x[last], weight, *(each[last] for each in others))[0])

@@ -143,7 +143,7 @@ def translate(node: Node, names: Mapping[Node, str], precision: torch.dtype) -> 
         if name != "memory_format"
     ]
     if node.target is aten.erf.default and precision.itemsize < 4:
-        form = _quick_erf
+        return _quick_erf(str(operands[0]))
     if isinstance(form, str):
         return form.format(*operands, exp="tl.exp" if precision.itemsize < 4 else "libdevice.exp")
     return form(*operands)

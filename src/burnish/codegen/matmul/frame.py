@@ -43,6 +43,11 @@ class Access:
         return Access(self.batch, self.cols, self.rows)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is broadcast along neither rows nor columns."""
+        return bool(self.rows and self.cols)
+
+    @property
     def strides(self) -> tuple[int, ...] | None:
         """One stride an axis, if the tensor is a plain strided [batch, M, N]."""
         runs = (self.batch, self.rows, self.cols)

@@ -60,7 +60,7 @@ def handoffs(matmul: Matmul, card: Card) -> list[Tiling]:
 
     The tile is handed off in the product's dtype. In fp16 that could overflow before the epilogue scales it.
     """
-    whole_tiles = sum(bool(side.access.rows and side.access.cols) for side in matmul.loads + matmul.stores)
+    whole_tiles = sum(side.access.is_whole for side in matmul.loads + matmul.stores)
     is_long = whole_tiles > 1 or len(matmul.lines) >= LONG_EPILOGUE
     if not (_has_variants(matmul, card) and matmul.dtype is torch.bfloat16 and matmul.products == 1 and is_long):
         return []
