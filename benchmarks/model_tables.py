@@ -21,6 +21,7 @@ NAMES = {
     "resnet": "ResNet-50",
     "whisper": "Whisper-small's encoder",
 }
+_TRAINED = {"llama": NAMES["llama-1b"], "llama-lora": "The same with LoRA", "vit": NAMES["vit"]}
 _PEERS = {"cudnn": "cuDNN", "flex": "FlexAttention", "efficient": "PyTorch's efficient attention"}
 
 
@@ -106,22 +107,44 @@ def decoding() -> str:
     return table(header, [line(*each) for each in sorted({key[:2] for key in found})])
 
 
+def step_speedups() -> list[float]:
+    """Of each model, from its slowest run."""
+    return [min(row["speedup"] for row in rows("training") if row["work"] == work) for work in _TRAINED]
+
+
 def training() -> str:
-    names = {"llama": NAMES["llama-1b"], "llama-lora": "The same with LoRA", "vit": NAMES["vit"]}
     body = [
         [
-            names[row["work"]],
+            name,
             f"{row['baseline']}, {row['ms'][row['baseline']]:.1f} ms",
             f"{row['report']['runs_as']}, {row['ms']['burnish']:.1f} ms",
-            f"{row['speedup']:.2f}x",
+            "{:.3f}x ({:.2f} to {:.2f})".format(row["speedup"], *row["interval"]),
             f"{row['peak_bytes']['burnish'] / row['peak_bytes'][row['baseline']]:.2f}x",
         ]
+        for work, name in _TRAINED.items()
         for row in rows("training")
-        if "ms" in row
+        if row["work"] == work
     ]
-    return table(["Model", "Baseline", "Result", "Speedup", "Peak memory"], body)
+    mean = ["Geomean, with each model's slowest run", "", "", f"**{geometric_mean(step_speedups()):.3f}x**", ""]
+    return table(["Model", "Baseline", "Result", "Speedup", "Peak memory"], [*body, mean])
 
 
 def losses() -> str:
     (row,) = (each for each in rows("training") if each["work"] == "losses")
     return table(["Curves", "Mean distance"], ([pair, f"{gap:.1e}"] for pair, gap in row["distances"].items()))
+
+
+def traffic() -> str:
+    (row,) = rows("traffic")
+    body = [
+        [side, f"{each['median_ms']:.2f}", f"{each['p99_ms']:.2f}", f"{each['requests_per_s']:,.0f}"]
+        for side, each in row["latency"].items()
+    ]
+    rounds = row["growth_by_round"]
+    return (
+        table(["Side", "Median, ms", "99th percentile, ms", "Requests a second"], body)
+        + f"\n\nOf {row['sampled']} sampled results, {len(row['faults'])} broke the tolerance rule. In Burnish's "
+        f"{len(rounds)} rounds there were {sum(each['compilations'] for each in rounds)} compilations.\n"
+        f"Memory grew by {rounds[0]['bytes'] / 1e6:.0f} MB in the first, "
+        f"and by {sum(each['bytes'] for each in rounds[1:]) / 1e6:.0f} MB in all the others."
+    )

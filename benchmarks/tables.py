@@ -50,6 +50,7 @@ def sample() -> str:
     chosen = set(map(number, rows("sample_tf32")))
     settings = {
         "As in the table above": [row for row in rows("kernelbench") if number(row) in chosen],
+        "The same, on the latest commit measured": rows("sample_latest"),
         "Max-autotune among the baselines": rows("sample_autotune"),
         "TF32 allowed on both sides": rows("sample_tf32"),
     }
@@ -196,6 +197,7 @@ def chart() -> str:
     groups = {
         **{f"{{}} real models, {name}": model_tables.speedups(each) for each, name in model_tables.SETTINGS.items()},
         "generate() of two decoders, bf16, batches 1 to 128": generating,
+        "A training step of {} models, bf16": model_tables.step_speedups(),
         **dict(map(level, PROBLEMS)),
         "A sample of {}, also against max-autotune": [row["speedup"] for row in rows("sample_autotune")],
         "Level 2's {} products with TF32 on both sides": tf32,
@@ -229,6 +231,7 @@ def page() -> str:
         "decoding": model_tables.decoding(),
         "training": model_tables.training(),
         "losses": model_tables.losses(),
+        "traffic": model_tables.traffic(),
         "judge": judge(),
         "floors": floors(),
         "overheads": overheads(),

@@ -35,9 +35,9 @@ def order(table: Table, model: Model | None) -> list[Tiling]:
 
 
 def compiled(table: Table, model: Model | None) -> list[Tiling]:
-    """What `burnish optimize` would compile, which is a few of each family of kernels."""
+    """What `burnish optimize` would compile, which is a few of each family of kernels. No ranking picks handoffs."""
     region, named = table.shape.region, {str(tiling): tiling for tiling in table.results}
-    with mock.patch.object(propose, "shipped", lambda: model):
+    with mock.patch.multiple(propose, shipped=lambda: model, handoffs=lambda *_: []):
         names = [each.name for each in propose.candidates(region.nodes, region.problem.tf32, table.card)]
     if unknown := set(names) - named.keys():
         raise SystemExit(f"The template has changed: {table.shape} has no time for {unknown.pop()}. Measure again.")
