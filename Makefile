@@ -6,7 +6,7 @@ TESTING := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 INTERNALS := tests/compiler/test_optimize.py tests/compiler/test_plans.py tests/compiler/test_stitch.py \
 	tests/compiler/test_partition.py tests/compiler/test_rules.py tests/codegen/test_build.py \
 	tests/codegen/test_attention_graphs.py tests/codegen/test_pointwise.py tests/referee/test_api.py \
-	tests/compiler/test_recordings.py
+	tests/compiler/test_recordings.py tests/codegen/test_matmul_handoff.py
 
 .PHONY: demo docs test test-gpu test-newest lint
 

@@ -56,9 +56,9 @@ def assert_modelled_right(region, tiling, programs, seeds, edit=("", ""), rows=N
     matmul = describe(region.nodes, False)
     source = render(matmul.with_varying_rows() if rows else matmul, tiling, replace(HOPPER, processors=programs))
     assert edit[0] in source
-    inputs = [spec.holding(torch.randint(-1, 2, spec.shape).to(BF16)) for spec in region.problem.inputs]
+    inputs = [spec.holding(torch.randint(-1, 2, spec.shape).to(spec.dtype)) for spec in region.problem.inputs]
     expected = [each[:rows] for each in region.problem.load()(*inputs)]
-    inputs = [each[:rows] if len(each) == matmul.m else each for each in inputs]
+    inputs = [each[:rows] if each.shape[:1] == (matmul.m,) else each for each in inputs]
     for seed in seeds:
         torch.testing.assert_close(gluon_on_cpu.run(source.replace(*edit), *inputs, seed=seed), expected)
 
@@ -82,6 +82,21 @@ def test_every_tile_puts_each_element_in_its_place_at_fewer_rows(function, trans
     assert len(found) >= 2
     for tiling in found:
         assert_modelled_right(region, tiling, 2, [0], rows=331)
+
+
+def test_a_batch_with_broadcast_operands_and_results_of_other_dtypes():
+    def mixed(a, b, by_row, by_batch, scalar):
+        y = (a @ b) * by_row + by_batch
+        return y.float() * scalar, y > 0
+
+    shapes = (3, 130, 72), (3, 72, 136), (130, 1), (3, 1, 1), ()
+    region = matmul_region(
+        mixed, *(meta(*shape, dtype=BF16) if shape else torch.empty((), device="meta") for shape in shapes)
+    )
+    assert len(region.outputs) == 2 and not build(kernel(region, HANDOFF), region.problem.inputs, 90)[0].objection(
+        HOPPER
+    )
+    assert_modelled_right(region, HANDOFF, 2, [0])
 
 
 def test_none_spills_and_memory_moves_16_bytes_a_thread():

@@ -225,6 +225,7 @@ def run(source, *inputs, seed):
     gl = space(
         **dict.fromkeys(["BlockedLayout", "NVMMADistributedLayout", "SliceLayout", "barrier"], _ignore),
         **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int64", "exp")},
+        int1=torch.bool,
         **dict.fromkeys(["constexpr", "to_tensor", "jit"], _same),
         NVMMASharedLayout=Mock(),
         allocate_shared_memory=_allocate,
