@@ -24,6 +24,8 @@ from burnish.judge.workload import Call, Workload, intercepted, tensors_in
 _MOST_COPIED_BYTES = 3 << 29  # of weights at a time, so that a large model needs little memory beyond its own
 _MOST_WIDE_BYTES = 2 << 30  # of float64 weights, for a model that does not run unless they are all there at once
 _TRAINING_COPIES = 4  # of those, for the weights, their gradients and the activations
+# Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
+_SPARED_RANKS = ((2, 3), (2,), ())
 _MOST_NUDGED_BYTES = 64 << 20  # the smallest weights, those of norms above all, change every rounding after them
 _NUDGE = 15 / 16  # some ulps of bf16, so that roundings fall anew and sizes stay
 
@@ -124,19 +126,15 @@ class _Trial:
 
     def _in_float64(self, draws: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor] | None, str | None]:
         """The results, or why there are none."""
-        caveat, tried, workload = None, -1, self._workload
+        caveat, workload = None, self._workload
         most_bytes, needed = _MOST_WIDE_BYTES, set(self._written)
         if workload.train:  # autograd wants a gradient in its weight's dtype
             most_bytes = max(most_bytes, free_bytes(workload.device) // _TRAINING_COPIES)
             needed |= set(map(id, workload.sources(self._call)))
-        # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
-        for spared_ranks in ((2, 3), (2,), ()):
-            wide = [t for t in workload.state if t.dim() not in spared_ranks or id(t) in needed]
-            if len(wide) == tried:
-                continue
+        choices = ([t for t in workload.state if t.dim() not in spared or id(t) in needed] for spared in _SPARED_RANKS)
+        for wide in {len(each): each for each in choices}.values():  # each holds the one before, and none is run twice
             if (caveat or workload.train) and sum(t.numel() for t in wide) * torch.float64.itemsize > most_bytes:
                 return None, caveat or "there is too little memory for its weights and gradients in float64"
-            tried = len(wide)
             try:
                 with warnings.catch_warnings(action="ignore"), swapped(wide, (widen(each.data) for each in wide)):
                     return self._observe(workload.model, tree_map(_widened, self._call), Float64(draws)), None

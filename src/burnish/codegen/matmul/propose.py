@@ -9,7 +9,7 @@ from burnish.codegen.matmul import match
 from burnish.codegen.matmul.ranker import ranking, shipped
 from burnish.codegen.matmul.reducing import with_reductions
 from burnish.codegen.matmul.render import render
-from burnish.codegen.matmul.space import SKINNY, all_tilings, handoffs, is_skinny, variants
+from burnish.codegen.matmul.space import all_tilings, can_hide_epilogue, handoffs, is_skinny, variants
 from burnish.codegen.matmul.spec import Matmul, describe
 from burnish.codegen.matmul.tiling import Tiling
 from burnish.codegen.reduce import propose as reduction
@@ -84,10 +84,10 @@ def _by_estimate(matmul: Matmul, space: Sequence[Tiling], card: Card) -> list[Ti
 
 
 def _variant_reach(matmul: Matmul, tiling: Tiling, card: Card) -> float:
-    """Thirds alone gain only by filling the card better. Ping-pong needs busy tensor cores, and a second tile an SM."""
+    """Thirds alone gain only by filling the card better. Ping-pong gains only by hiding the epilogue."""
     if not tiling.pingpong:
         return _THIRDS_REACH
-    return _REACH if matmul.m > SKINNY and tiling.tiles(matmul) > card.processors else 0
+    return _REACH if can_hide_epilogue(matmul, tiling, card) else 0
 
 
 def _best_few(expected: dict[Tiling, float]) -> list[Tiling]:

@@ -56,7 +56,7 @@ def variants(matmul: Matmul, card: Card) -> list[Tiling]:
 
 
 def handoffs(matmul: Matmul, card: Card) -> list[Tiling]:
-    """For an epilogue with much to move or compute, where an SM has a next tile to multiply beside it.
+    """For an epilogue with much to move or compute.
 
     The tile is handed off in the product's dtype. In fp16 that could overflow before the epilogue scales it.
     """
@@ -67,9 +67,7 @@ def handoffs(matmul: Matmul, card: Card) -> list[Tiling]:
     return [
         staged
         for tiling in (Tiling("persistent", *tile, 8, 0, tma=True, handoff=True) for tile in HANDOFF_TILES)
-        if matmul.m > SKINNY
-        and tiling.tiles(matmul) > card.processors
-        and (can_widen_buffers() or not tiling.in_thirds)
+        if can_hide_epilogue(matmul, tiling, card) and (can_widen_buffers() or not tiling.in_thirds)
         for staged in _pipelines(tiling, matmul, card)
     ]
 
@@ -82,6 +80,11 @@ def all_tilings(matmul: Matmul, card: Card) -> list[Tiling]:
 def is_skinny(m: int, n: int) -> bool:
     """Whether the transposed product is worth trying."""
     return m <= SKINNY < n
+
+
+def can_hide_epilogue(matmul: Matmul, tiling: Tiling, card: Card) -> bool:
+    """That takes busy tensor cores, and a second tile an SM to multiply beside it."""
+    return matmul.m > SKINNY and tiling.tiles(matmul) > card.processors
 
 
 def _has_variants(matmul: Matmul, card: Card) -> bool:
