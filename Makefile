@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 4
 BIN := .venv/bin
 # OpenMP's threads spin at every barrier, and lose a time slice there when the cores are shared.
 # Inductor would start another Python in every process, to see whether the CPU's vector instructions load.
@@ -25,7 +26,8 @@ test: lint
 
 # No signal reaches a test that waits for a hung kernel, so a thread ends its worker.
 test-gpu: .venv/installed
-	$(TESTING) $(BIN)/pytest -m gpu --numprocesses 4 --max-worker-restart 50 --timeout 600 --timeout-method thread
+	$(TESTING) $(BIN)/pytest -m gpu --numprocesses $(WORKERS) --dist worksteal --max-worker-restart 50 \
+		--timeout 600 --timeout-method thread
 
 # What leans on PyTorch's and Triton's internals, on their newest releases.
 test-newest:

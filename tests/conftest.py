@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+MOST_KEPT_BYTES = 1 << 29  # of the card, by a worker between two tests
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
@@ -59,9 +61,14 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_logfinish():
-    """A kernel's fault ends the CUDA context, and would fail all of a worker's later tests. xdist starts another."""
-    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(1)
+    """Leave the card fit for the next test, and for the other workers."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        os._exit(1)  # a kernel's fault ends the CUDA context, and would fail all later tests. xdist starts another
+    if torch.cuda.memory_reserved() > MOST_KEPT_BYTES:
+        sys.last_value = sys.last_exc = sys.last_traceback = None  # a failed test's frames hold its tensors
+        gc.collect()
+        torch.cuda.empty_cache()

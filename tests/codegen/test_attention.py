@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from burnish.codegen.attention import propose
 from burnish.codegen.attention.spec import describe
+from burnish.codegen.build import preload
 from burnish.core.device import Card
 from burnish.core.nouns import Candidate
 from burnish.core.precision import Tf32
@@ -25,6 +26,7 @@ from support.attention import (
     small_kernel,
 )
 from support.attention_cases import CHANGES, GPU_OPS, MASKS, SPELLINGS, hidden_blocks, random_layout, with_sides
+from support.whole_card import whole_card
 
 aten = torch.ops.aten
 
@@ -229,12 +231,18 @@ def test_more_than_two_to_the_31_elements():
     def function(q, k, v):
         return causal(q @ k.mT / 8).softmax(-1) @ v
 
-    x = torch.randn(2**16 + 3, 256, 128, dtype=FP16, device="cuda")
-    region = region_of(function, *(torch.empty_like(x, device="meta") for _ in range(3)))
-    assert describe(region.nodes).band and x.numel() > 2**31
-    for candidate in propose.candidates(region.nodes, Tf32.NONE, Card.of(x.device)):
-        (result,) = candidate.load()(x, x, x)
-        for part in (slice(2), slice(-2, None)):
-            expected = function(*[x[part].double()] * 3)
-            torch.testing.assert_close(result[part].double(), expected, rtol=2e-3, atol=2e-3, msg=candidate.name)
-        del result
+    shape = 2**16 + 3, 256, 128
+    region = region_of(function, *(torch.empty(shape, dtype=FP16, device="meta") for _ in range(3)))
+    assert describe(region.nodes).band and math.prod(shape) > 2**31
+    candidates = propose.candidates(region.nodes, Tf32.NONE, Card.of(torch.device("cuda")))
+    for candidate in candidates:
+        preload(candidate, region.problem.inputs)
+    with whole_card():
+        x = torch.randn(shape, dtype=FP16, device="cuda")
+        for candidate in candidates:
+            (result,) = candidate.load()(x, x, x)
+            for part in (slice(2), slice(-2, None)):
+                expected = function(*[x[part].double()] * 3)
+                torch.testing.assert_close(result[part].double(), expected, rtol=2e-3, atol=2e-3, msg=candidate.name)
+            del result
+        del x

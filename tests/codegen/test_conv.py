@@ -17,6 +17,7 @@ from burnish.judge.inputs import draw
 from support import interpreter
 from support.convolutions import BF16, EPILOGUES, FP16, assert_accepted, random_region, region
 from support.graphs import CARDS, HOPPER, meta, trace
+from support.whole_card import whole_card
 
 AMPERE = CARDS[0]
 
@@ -123,6 +124,7 @@ def test_phases_without_taps_compile_and_give_the_bias(stride, device):
 
 
 @pytest.mark.gpu
+@whole_card()
 def test_past_2_to_the_31_elements():
     found = region(meta(33, 8, 1024, 1024, dtype=BF16), meta(64, 8, 3, 3, dtype=BF16), padding=1)
     inputs = draw(found.problem.inputs, "normal", torch.device("cuda"))

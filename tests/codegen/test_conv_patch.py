@@ -22,6 +22,7 @@ from burnish.judge.tolerance import floor
 from support import interpreter
 from support.convolutions import EPILOGUES, assert_accepted, random_region, region
 from support.graphs import HOPPER, meta
+from support.whole_card import whole_card
 
 TWO_SMS = replace(HOPPER, processors=2)  # so that each block takes several tiles
 
@@ -108,6 +109,7 @@ def test_it_compiles_without_spills(epilogue):
 
 
 @pytest.mark.gpu
+@whole_card()
 def test_past_2_to_the_31_elements():
     found = region(meta(33, 8, 1024, 1024, dtype=torch.bfloat16), meta(64, 8, 3, 3, dtype=torch.bfloat16), padding=1)
     inputs = draw(found.problem.inputs, "normal", torch.device("cuda"))

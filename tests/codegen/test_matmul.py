@@ -16,6 +16,7 @@ from burnish.judge.settings import allowing_tf32
 from support import interpreter
 from support.graphs import CARDS, HOPPER, kernel, matmul_region, meta
 from support.matmul import assert_accepted, require
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -126,6 +127,7 @@ def test_persistent_programs_take_many_jobs(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tiling"), [(BF16, POINTERS), (BF16, PERSISTENT), (FP32, PERSISTENT)], ids=str)
+@whole_card()
 def test_addresses_past_two_to_the_31(dtype, tiling):
     a, b = torch.randn(2**21 + 128, 64, dtype=dtype, device="cuda"), torch.randn(64, 1024, dtype=dtype, device="cuda")
     (result,) = kernel(matmul_region(torch.mm, a, b), tiling, require(tiling, "cuda")).load()(a, b)

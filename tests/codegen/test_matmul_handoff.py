@@ -19,6 +19,7 @@ from burnish.core.nouns import Candidate
 from support import gluon_on_cpu
 from support.graphs import CARDS, HOPPER, kernel, matmul_region, meta
 from support.matmul import assert_accepted, require
+from support.whole_card import whole_card
 
 BF16 = torch.bfloat16
 HANDOFF = Tiling("persistent", 128, 128, 64, 8, 3, tma=True, handoff=True)
@@ -141,6 +142,14 @@ def test_values_of_every_tile(function, transposed):
         assert_accepted(region, tiling, "cuda")
 
 
+@whole_card()
+def assert_last_rows_equal(problem, candidate, rows):
+    x, weight, *others = (spec.empty("cuda").random_(-1, 2) for spec in problem.inputs)
+    (found,) = candidate.load()(x[:rows], weight, *(each[:rows] for each in others))
+    last = slice(rows - 1500, rows)
+    assert torch.equal(found[last], problem.load()(x[last], weight, *(each[last] for each in others))[0])
+
+
 @pytest.mark.parametrize(("most", "rows"), [(3000, 1777), (1 << 20, 1 << 20)], ids=["fewer", "past_two_to_the_31"])
 def test_rows_that_vary(most, rows, device):
     region = region_of(with_three_loads, most, 2056, 64)
@@ -149,7 +158,4 @@ def test_rows_that_vary(most, rows, device):
     assert not build(candidate, region.problem.inputs, 90)[0].objection(HOPPER)
     if device == "cuda":
         require(HANDOFF, device)
-        x, weight, *others = (spec.empty(device).random_(-1, 2) for spec in region.problem.inputs)
-        (found,) = candidate.load()(x[:rows], weight, *(each[:rows] for each in others))
-        last = slice(rows - 1500, rows)
-        assert torch.equal(found[last], region.problem.load()(x[last], weight, *(each[last] for each in others))[0])
+        assert_last_rows_equal(region.problem, candidate, rows)

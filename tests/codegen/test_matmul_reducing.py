@@ -23,6 +23,7 @@ from support import interpreter
 from support.graphs import CARDS, HOPPER, kernel, meta, trace
 from support.matmul import assert_accepted, require
 from support.plans import edited
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -360,6 +361,7 @@ def test_proposed_kernels_are_right_and_repeat_bit_for_bit(dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", [Tiling("tiled", 64, 64, 32, 4, 3), PERSISTENT], ids=str)
 @pytest.mark.parametrize(("rows", "depth", "cols"), [(2**15 + 128, 64, 2**16), (2**21 + 128, 1024, 128)])
+@whole_card()
 def test_a_product_or_an_operand_past_two_to_the_31(rows, depth, cols, tiling):
     a, b = torch.randn(rows, depth, dtype=BF16, device="cuda"), torch.randn(depth, cols, dtype=BF16, device="cuda")
     target = torch.randint(cols, (rows, 1), device="cuda")

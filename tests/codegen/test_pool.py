@@ -19,6 +19,7 @@ from burnish.core.precision import Tf32
 
 from support import interpreter
 from support.graphs import CARDS, HOPPER, meta, trace
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -167,6 +168,7 @@ def test_overlapping_windows_past_two_billion_elements_load_vectors():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [3, 7])
+@whole_card()
 def test_past_two_billion_elements(window):
     if torch.cuda.mem_get_info()[0] < 16 << 30:
         pytest.skip("needs 16 GB of free GPU memory")

@@ -26,6 +26,7 @@ from burnish.judge.settings import permitting
 
 from support import interpreter
 from support.graphs import CARDS, HOPPER, meta, trace
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -200,6 +201,7 @@ def test_every_candidate_repeats_bit_for_bit_also_in_a_cuda_graph(cell, batch, h
 
 
 @pytest.mark.gpu
+@whole_card()
 def test_past_two_billion_elements():
     steps = 2**31 // (64 * 256) + 8
     region = region_of("rnn_tanh", meta(steps, 64, 16, dtype=BF16), 256, results=(0,))

@@ -22,6 +22,7 @@ from burnish.core.precision import Tf32
 
 from support import interpreter
 from support.graphs import HOPPER, meta, trace
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 FORMS = ["resident", "looped", "split", "relay"]
@@ -196,6 +197,7 @@ def test_proposed_kernels_are_right_and_repeat_bit_for_bit(function, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2**19 + 3, 4096), (2**12 + 1, 2**19), (1, 2**31 + 4096)], ids=str)
+@whole_card()
 def test_more_than_two_to_the_31_elements(shape):
     def function(x):
         return x - x.amax(1, keepdim=True)

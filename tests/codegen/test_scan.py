@@ -17,6 +17,7 @@ from burnish.core.precision import Tf32
 
 from support import interpreter
 from support.graphs import CARDS, HOPPER, meta, trace
+from support.whole_card import whole_card
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -181,6 +182,7 @@ def test_a_reversed_scan_past_two_billion_elements_moves_vectors():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(4, 2**29 + 4096), (2**16 + 1, 2**15), (1, 2**16 + 1, 2**15)], ids=str)
+@whole_card()
 def test_past_two_billion_elements(shape):
     """No graph holds a single row that long: to trace `cumsum`, PyTorch sizes a tensor of its length squared."""
     if torch.cuda.mem_get_info()[0] < 24 << 30:

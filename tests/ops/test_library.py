@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import burnish
 from burnish.codegen import triton_api
 from burnish.codegen.build import build_launches
-from burnish.judge.lease import Lease
 from burnish.judge.tolerance import compare_one
 from burnish.ops.ahead import META, compile_ahead, rehearse
 from burnish.ops.dispatch import REFERENCE, objection
@@ -24,6 +23,7 @@ from burnish.report.op_library import describe, survey
 from support import interpreter
 from support.graphs import CARDS
 from support.ops import faults
+from support.whole_card import whole_card
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 SIZES = ("small", "model", "beyond")
@@ -56,7 +56,7 @@ def test_every_kernel_matches_the_reference(name, device):
 @pytest.mark.parametrize(("name", "case"), cases("model"))
 def test_the_shipped_kernel_matches_at_a_models_size(name, case):
     compile_ahead(OPS[name].op, [case], every_kernel=False)
-    with Lease(CUDA).hold():  # a reference in float64 may take most of the card's memory
+    with whole_card():  # a reference in float64 may take most of the card's memory
         assert_right(name, case, False, "cuda")
 
 
@@ -65,7 +65,7 @@ def test_the_shipped_kernel_matches_at_a_models_size(name, case):
 def test_past_two_billion_elements_the_last_batch_equals_the_first(name, case):
     op, batched = OPS[name].op, OPS[name].op.cases[case].batched
     compile_ahead(op, [case], every_kernel=False)
-    with Lease(CUDA).hold():  # for the card's memory
+    with whole_card():
         args = op.arguments(case, CUDA)
         function, grads = partial(OPS[name], kernel=op.choose(*args).name), drawn_gradients(op, args)
         copies = 2**31 // max(op.named(args)[each].numel() for each in batched) + 1

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import burnish
 from burnish import ops
-from burnish.judge.lease import Lease
 from burnish.ops.block_sparse_attention.reference import tile_peaks
 from burnish.ops.registration import OPS
 
 from support import interpreter, sparse
+from support.whole_card import whole_card
 
 
 def heads(tokens, count, kv_count, dim=8):
@@ -107,9 +107,9 @@ def test_the_form_for_older_cards_matches_the_reference(name, case):
     ("name", "case"),
     [("sparse_attention", "fp8_decoding"), ("int4_attention", "strided"), ("fp8_attention", "strided")],
 )
+@whole_card()
 def test_one_sequence_may_span_more_than_two_billion_elements(name, case):
-    with Lease(torch.device("cuda", 0)).hold():  # for the card's memory
-        assert not sparse.fault_far_apart(name, case, 1, "cuda")
+    assert not sparse.fault_far_apart(name, case, 1, "cuda")
 
 
 def test_thresholds_of_minus_infinity_give_dense_attention():

@@ -5,7 +5,6 @@ import torch
 
 import burnish
 from burnish.codegen.build import build_launches
-from burnish.judge.lease import Lease
 from burnish.ops.dispatch import REFERENCE
 from burnish.ops.registration import OPS
 from burnish.ops.tensor_product import launch
@@ -15,6 +14,7 @@ from burnish.ops.tensor_product.passes import Task, couplings, passes
 from support import interpreter
 from support.graphs import HOPPER
 from support.tensor_products import TANGLED, worst_error
+from support.whole_card import whole_card
 
 OP, SHIPPED = OPS["tensor_product"].op, launch.KERNELS[0].name
 
@@ -67,17 +67,15 @@ def test_the_peer_computes_the_same():
 
 
 @pytest.mark.gpu
+@whole_card()
 def test_messages_repeat_bit_for_bit_past_two_billion_weights():
     """Copies of one graph, side by side."""
-    with Lease(torch.device("cuda", 0)).hold():
-        x, y, weight, paths, senders, receivers, _ = OP.arguments("mace_messages", torch.device("cuda"))
-        found = []
-        for copies in (1, 2**31 // weight.numel() + 2):
-            shifts = len(x) * torch.arange(copies, device="cuda")[:, None]
-            leaves = [each.repeat(copies, 1).requires_grad_() for each in (x, y, weight)]
-            out = burnish.ops.tensor_product(
-                *leaves, paths, (senders + shifts).flatten(), (receivers + shifts).flatten()
-            )
-            by_x, _, by_weight = torch.autograd.grad(out, leaves, out.detach())
-            found.append([each.detach().chunk(copies)[-1].clone() for each in (out, by_x, by_weight)])
-        assert all(map(torch.equal, *found))
+    x, y, weight, paths, senders, receivers, _ = OP.arguments("mace_messages", torch.device("cuda"))
+    found = []
+    for copies in (1, 2**31 // weight.numel() + 2):
+        shifts = len(x) * torch.arange(copies, device="cuda")[:, None]
+        leaves = [each.repeat(copies, 1).requires_grad_() for each in (x, y, weight)]
+        out = burnish.ops.tensor_product(*leaves, paths, (senders + shifts).flatten(), (receivers + shifts).flatten())
+        by_x, _, by_weight = torch.autograd.grad(out, leaves, out.detach())
+        found.append([each.detach().chunk(copies)[-1].clone() for each in (out, by_x, by_weight)])
+    assert all(map(torch.equal, *found))
