@@ -1,5 +1,6 @@
 """Recording CUDA graphs that share their memory."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
 
     def record(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         graph, guard = torch.cuda.CUDAGraph(), _refusing_to_wait if getattr(_thread, "is_trial", False) else nullcontext
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
+        with keeping_garbage(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
             results = call()
         return results, lambda: graph.replay()
 
@@ -51,6 +52,18 @@ def on_trial() -> Iterator[None]:
         yield
     finally:
         _thread.is_trial = False
+
+
+@contextmanager
+def keeping_garbage() -> Iterator[None]:
+    """Python collects at any moment, and to destroy an old CUDA graph would break the recording of a new one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

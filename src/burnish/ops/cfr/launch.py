@@ -8,6 +8,7 @@ from torch import Tensor
 
 from burnish.codegen.nvrtc import Argument
 from burnish.codegen.sizes import cdiv
+from burnish.core.cuda_graphs import keeping_garbage
 from burnish.ops.cfr.arrays import Seat, Tree
 from burnish.ops.cuda_source import CudaSource
 
@@ -67,7 +68,7 @@ class Replayed(Launches):
             self._graph.replay()
             return
         super()._run()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
             super()._run()
         self._graph = graph
 
