@@ -89,7 +89,7 @@ def contest(group: str, baseline: str, case: str = "", training: bool = False) -
 def attention_aims() -> Iterator[Aim]:
     (million,), (offloaded,) = where("pair_ops", part="million"), where("sparse_attention", group="offloaded")
     (fp8,), (indexer,) = where("sparse_attention", group="fp8"), passes("indexer_topk", "tokens_64k")
-    yield "`triangle_attention`, N = 384 to 768", "trifast", "1.3x", both_gains("triangle_attention")
+    yield "`triangle_attention`, N = 384 to 768 ‡", "trifast", "1.3x", both_gains("triangle_attention", "crop")
     yield "`triangle_multiplication`", "`torch.compile`", "2x", both_gains("triangle_multiplication")
     yield "`indexer_topk`, 64K tokens", "", "60 ms", f"{indexer.ms:.0f} ms"
     memory = f"{million['peak_bytes'] / 1e9:.1f} GB, in {million['ms'] / 1e3:.1f} s"
@@ -98,7 +98,7 @@ def attention_aims() -> Iterator[Aim]:
     yield sharing.format("80%"), "Our `one-query`", "1.5x", contest("sharing", "one-query", " 80%")
     yield sharing.format("none"), "Our `one-query`", "0.95x", contest("sharing", "one-query", " 0%")
     fla = f"{contest('fla', 'fla')}; training {contest('fla', 'fla', training=True)}"
-    yield "`native_sparse_attention`, 64K tokens, groups of 16", "fla", "1.2x", fla
+    yield "`native_sparse_attention`, 64K tokens, groups of 16 ‡", "fla", "1.2x", fla
     small = (row for row in where("sparse_attention", group="native") if row["shipped"] == "key-major")
     yield (
         "The same in groups of 1 and 4",
@@ -123,11 +123,11 @@ def product_aims() -> Iterator[Aim]:
     def mean_of(*groups: str) -> str:
         return times(geometric_mean(row["speedup"]["ratio"] for row in rows("matmul") if row["group"] in groups))
 
-    yield "Half-precision products, geomean of 36 shapes", "cuBLAS", "1.05x", mean_of("bf16", "fp16")
-    yield "SwiGLU, geomean of 16 shapes", "cuBLAS and a compiled activation", "1.15x", mean_of("swiglu")
+    yield "Half-precision products, geomean of 36 shapes ‡", "cuBLAS", "1.05x", mean_of("bf16", "fp16")
+    yield "SwiGLU, geomean of 16 shapes ‡", "cuBLAS and a compiled activation", "1.15x", mean_of("swiglu")
     yield "`scaled_matmul`, FP8", "`torch._scaled_mm`", "1x", gain("scaled_matmul", "fp8")
     yield "`scaled_matmul`, INT8", "`torch._int_mm`", "1x", gain("scaled_matmul", "int8")
-    yield "`int4_linear`, 1 and 16 rows", "cuBLAS on 16 bits", "2.5x", gain("int4_linear", "gptq", "awq")
+    yield "`int4_linear`, 1 and 16 rows ‡", "cuBLAS on 16 bits", "2.5x", gain("int4_linear", "gptq", "awq")
     yield "`nf4_linear`, 1 and 16 rows", "bitsandbytes", "1.2x", gain("nf4_linear", "1", "square")
     yield "`nf4_dequantize`", "bitsandbytes", "1x", gain("nf4_dequantize")
     yield "`leech_linear`, 1 and 8 rows", "cuBLAS on 16 bits", "2x", gain("leech_linear", "down", "up", "eight")
@@ -140,7 +140,7 @@ def product_aims() -> Iterator[Aim]:
     ieee = gain("reproducible_linear", "decode")
     yield "`reproducible_linear`, IEEE, 1 to 16 rows", "Widening for cuBLAS", "1.5x", ieee
     muon = span(row["speedup"] for row in where("optimizers", fraction=None))
-    yield "`Muon`, a step on Llama 3.2 1B's matrices †", "`torch.optim.Muon`", "2x", muon
+    yield "`Muon`, a step on Llama 3.2 1B's matrices †‡", "`torch.optim.Muon`", "2x", muon
     yield "`inverse_root`, n = 256 to 2048 †", "Batched `eigh`", "5x", gain("inverse_root")
     (codec,) = rows("bf16_codec")
     rates = f"{codec['pack_gb_s']:.0f} and {codec['unpack_gb_s']:.0f} GB/s"
@@ -152,7 +152,7 @@ def product_aims() -> Iterator[Aim]:
 
 def scientific_aims() -> Iterator[Aim]:
     converged = span(row["speedup"] for row in where("transport", part="converged"))
-    yield "`sinkhorn`, 8192 x 8192, to equal marginal error †", "POT", "12x", converged
+    yield "`sinkhorn`, 8192 x 8192, to equal marginal error †‡", "POT", "12x", converged
     points = both_gains("sinkhorn_points", "features", "space")
     yield "`sinkhorn_points`", "flash-sinkhorn with TF32", "1x", points
     (warping,) = passes("soft_dtw", "features", training=True)
@@ -168,7 +168,7 @@ def scientific_aims() -> Iterator[Aim]:
     yield "The same", "e3nn", "10x", span(each.speedup for each in plain)
     yield "Its second layer, with message passing", "e3nn", "10x", gain("tensor_product", "mace_messages")
     forces = span(row["speedup"] for row in rows("tensor_products"))
-    yield "The same with a double backward, in float64 and float32, on an H200 †", "e3nn", "", forces
+    yield "The same with a double backward, in float64 and float32 †‡", "e3nn", "", forces
     wavelets = where("convolution_layers", part="wavelet")
     memory = span(row["peak_bytes"]["burnish"] / row["peak_bytes"]["plain"] for row in wavelets)
     yield "`WTConv2d`, a training step †", "The plain form", "4x", layers(wavelets, "plain", "burnish")
@@ -209,7 +209,7 @@ def every_case() -> str:
     body = [
         [
             f"`{name}`",
-            case,
+            case + " ‡" * bool(where("ops", name=name, case=case, card="NVIDIA H200")),
             f"{1e3 * forward.ms:,.0f}{'' if forward.is_on_device else ' †'}",
             f"{forward.floor_fraction:.0%}",
             forward.peer,

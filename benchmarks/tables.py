@@ -201,11 +201,11 @@ def chart() -> str:
         **dict(map(level, PROBLEMS)),
         "A sample of {}, also against max-autotune": [row["speedup"] for row in rows("sample_autotune")],
         "Level 2's {} products with TF32 on both sides": tf32,
-        "SwiGLU against cuBLAS, bf16, {} shapes (H100)": matmuls("swiglu"),
-        "Products against cuBLAS, bf16, {} shapes (H100)": matmuls("bf16"),
+        "SwiGLU against cuBLAS, bf16, {} shapes": matmuls("swiglu"),
+        "Products against cuBLAS, bf16, {} shapes": matmuls("bf16"),
     }
     speedups = {name.format(len(ratios)): statistics.geometric_mean(ratios) for name, ratios in groups.items()}
-    return bars("Speedup over the strongest baseline, on an NVIDIA H200 unless marked (geomeans)", speedups)
+    return bars("Speedup over the strongest baseline, on an NVIDIA H200 (geomeans)", speedups)
 
 
 def filled(file: Path, blocks: dict[str, str]) -> str:

@@ -71,6 +71,6 @@ _OP = register(
         compilable=False,
         lossy=Lossy("skips tiles of low scores", lambda q, k, v, _, scale: dense(q, k, v, True, scale)),
         limits=f"dim ≤ {WIDEST_HEAD}",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

@@ -108,6 +108,6 @@ _OP = register(
         compilable=False,
         lossy=Lossy("rounds far tiles to FP8", lambda *args: dense(*args[:5])),
         limits=f"dim ≤ {WIDEST_HEAD}",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

@@ -72,6 +72,6 @@ _OP = register(
         dtypes=[*FLOATS, torch.float64],
         costly_gradient="weights",
         deterministic=False,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

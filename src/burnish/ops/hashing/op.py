@@ -106,6 +106,6 @@ _OP = register(
         dtypes=[],
         differentiable_outputs=0,
         limits="10^9 keys",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

@@ -100,6 +100,6 @@ _OP = register(
         dtypes=HALVES,
         ragged="mask",
         limits=_LIMITS,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

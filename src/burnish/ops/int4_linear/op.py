@@ -97,6 +97,6 @@ _OP = register(
         peers=[FORMAT.cublas()],
         no_gradient=["scales"],
         autocast=["x", "bias"],
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

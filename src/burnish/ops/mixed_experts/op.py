@@ -121,6 +121,6 @@ _OP = register(
         typed=("hidden_states",),
         compilable=False,
         limits=f"{MOST_EXPERTS} experts",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

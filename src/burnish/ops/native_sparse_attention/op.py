@@ -151,7 +151,7 @@ _OP = register(
         autocast=["q", "k", "v"],
         compilable=False,
         limits=f"dim ≤ {WIDEST_HEAD}; blocks of 16, 32 or 64n",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )
 

@@ -78,6 +78,6 @@ _OP = register(
         canonical=reference.without_ties,
         ragged="lengths",
         limits="`k` of 1024; 2^30 points of 65536 coordinates",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

@@ -156,6 +156,6 @@ _LINEAR = register(
         typed=["x"],
         no_gradient=["absmax", "nested_absmax", "nested_quant_map", "nested_offset"],
         autocast=["x", "bias"],
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

@@ -103,6 +103,6 @@ _OP = register(
         peers=[Peer("torch", lambda: _cublas, "cuBLAS")],
         autocast=("x", "weight", "bias"),
         compilable=False,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

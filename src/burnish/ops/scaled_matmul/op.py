@@ -69,6 +69,6 @@ _OP = register(
         peers=cases.PEERS,
         typed=["a_scale", "b_scale", "bias"],
         limits=launch.LIMITS,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

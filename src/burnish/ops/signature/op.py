@@ -175,6 +175,6 @@ _OP = register(
         ragged="lengths",
         deterministic=False,
         limits=walk.LIMITS,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

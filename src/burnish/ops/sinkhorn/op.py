@@ -100,6 +100,6 @@ POINTS = register(
         cases=POINT_CASES,
         cost=_points_cost,
         peers=POINT_PEERS,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

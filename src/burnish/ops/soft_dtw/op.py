@@ -92,6 +92,6 @@ _OP = register(
         dtypes=_DTYPES,
         compilable=False,
         ragged="x_lengths",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

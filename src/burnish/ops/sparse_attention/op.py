@@ -103,6 +103,6 @@ _OP = register(
         compilable=False,
         ragged="indices",
         limits=f"dim ≤ {launch.MOST_DEPTH}, width ≤ {launch.MOST_WIDTH}",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

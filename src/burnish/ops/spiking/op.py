@@ -104,7 +104,7 @@ _AGGREGATE = register(
         choose=lambda *_: launch.AGGREGATE,
         cases=cases.AGGREGATE,
         cost=_aggregate_cost,
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )
 
@@ -119,6 +119,6 @@ _FIRE = register(
         cost=memory_bound,
         differentiable_outputs=2,
         limits=f"preserved groups of {launch.MOST_REPEATS} steps",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

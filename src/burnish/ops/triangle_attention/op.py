@@ -93,6 +93,6 @@ _OP = register(
         compilable=False,
         ragged="mask",
         limits="heads of 128 channels, 64 in fp32",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )

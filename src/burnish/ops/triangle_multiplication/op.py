@@ -111,6 +111,6 @@ _OP = register(
         autocast=("x",),
         ragged="mask",
         limits="256 channels, 128 in fp32",
-        cards=["H100"],
+        cards=["H100", "H200"],
     )
 )
