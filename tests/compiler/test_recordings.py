@@ -219,11 +219,11 @@ def test_an_op_that_waits_for_the_host_is_never_recorded_and_does_no_harm():
             return super().forward(x / peak(x))
 
     plain, x = Waiting().cuda(), torch.randn(5, 8, device="cuda")
-    with variants._counting_replays() as replays, cuda_graphs.on_trial():
+    with variants._counting_replays() as replays, cuda_graphs.on_trial() as failures:
         fast = recorded(copy.deepcopy(plain), x)
     batches = torch.randn(2, 5, 8, device="cuda").unbind()
     torch.testing.assert_close(accumulating(fast, batches), accumulating(plain, batches))
-    assert not replays
+    assert not replays and "synchronizing" in failures[0]
 
 
 def new_cache(device):

@@ -100,12 +100,12 @@ class Variant:
             self._lease = lease  # taken only while a graph runs, not while it compiles
             workload.run(model)
             self._lease = None
-            with lease.hold(), PeakMemory(workload.device) as peak:
+            with lease.hold(), PeakMemory(workload.device) as peak, on_trial() as failures:
                 for _ in range(_WARM_UP_CALLS - 1):
                     workload.reset()
                     self._runs, self._copied_bytes, compiled = 0, 0, len(self._graphs)
                     self._given = {id(leaf) for leaf in torch_api.tree_leaves(workload.call)}
-                    with _counting_replays() as replays, recording_calls() as calls, on_trial(), keeping_garbage():
+                    with _counting_replays() as replays, recording_calls() as calls, keeping_garbage():
                         self._launch_ms = min(self._launch_ms, host_ms(partial(workload.run, model)))
         except Exception as error:
             return f"it raised {summarize(error)}"
@@ -117,7 +117,7 @@ class Variant:
         objections = {
             "Dynamo compiled nothing of the model": not self._runs,
             "it compiles again on every call": len(self._graphs) > compiled,
-            "no CUDA graph could be recorded": self.cuda_graphs and not replays,
+            ": ".join(["no CUDA graph could be recorded", *failures[:1]]): self.cuda_graphs and not replays,
             "none of the plan's kernels ran": has_kernels and not self.cuda_graphs and not calls,
         }
         return next((objection for objection, holds in objections.items() if holds), None)

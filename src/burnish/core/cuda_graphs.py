@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.errors import summarize
 from burnish.core.torch_api import drop_cublas_workspaces
 
 _thread = threading.local()
@@ -20,10 +21,11 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
 
     cuBLAS keeps a workspace for each stream. A replay needs one that lies in the graphs' memory, for their use alone.
     """
-    pool = torch.cuda.graph_pool_handle()
+    pool, failures = torch.cuda.graph_pool_handle(), getattr(_thread, "failures", None)
+    guard = nullcontext if failures is None else _refusing_to_wait
 
     def record(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        graph, guard = torch.cuda.CUDAGraph(), _refusing_to_wait if getattr(_thread, "is_trial", False) else nullcontext
+        graph = torch.cuda.CUDAGraph()
         with keeping_garbage(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
             results = call()
         return results, lambda: graph.replay()
@@ -32,6 +34,10 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
     try:
         with torch.cuda.stream(torch.cuda.current_stream()):  # a recording that fails leaves its own stream current
             yield record
+    except RuntimeError as error:
+        if failures is not None:
+            failures.append(summarize(error))
+        raise
     finally:
         drop_cublas_workspaces()
 
@@ -42,16 +48,17 @@ def is_recording(device: torch.device) -> bool:
 
 
 @contextmanager
-def on_trial() -> Iterator[None]:
+def on_trial() -> Iterator[list[str]]:
     """For code that may wait for the device. That would break its recording, and with it the random generator.
 
     Inside, such an op raises first. The setting is the whole process's, so code that has passed goes without it.
+    The list grows with the cause of each recording that fails, since a caller goes on without its graph.
     """
-    _thread.is_trial = True
+    _thread.failures = []
     try:
-        yield
+        yield _thread.failures
     finally:
-        _thread.is_trial = False
+        _thread.failures = None
 
 
 @contextmanager
