@@ -1,6 +1,7 @@
 """Loops around Burnish's own CUDA graphs. On a CPU a replay calls again, into the same memory."""
 
 import copy
+import gc
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from burnish.compiler import variants
 from burnish.compiler.dropin import dropin
 from burnish.compiler.recordings import StepReplay
+from burnish.compiler.replays import Replay
 from burnish.core import cuda_graphs
 from burnish.core.nouns import Plan
 
@@ -254,3 +256,15 @@ def test_a_step_that_changes_or_returns_an_input_is_never_recorded(function, dev
     for _ in range(3):
         torch.testing.assert_close(replay(cache, x), function(cache, expected))
     assert not replays and torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_no_garbage_is_collected_while_inductor_may_record(is_collecting, request):
+    def failing_graph():
+        raise RuntimeError(f"collecting: {gc.isenabled()}")
+
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_collecting else gc.disable)()
+    with pytest.raises(RuntimeError, match="collecting: False"):
+        Replay(torch.fx.symbolic_trace(lambda x: (x + 1,)))(failing_graph, ())
+    assert gc.isenabled() is is_collecting

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import burnish
+from burnish.core.cuda_graphs import keeping_garbage
 from burnish.judge.timing import keep_busy
 from burnish.nn import MixedExperts, mixed_experts
 from burnish.ops import fused_experts, quantize_experts
@@ -144,7 +145,7 @@ def test_a_slow_copy_blocks_nothing_and_waits_for_the_slots_last_reader(weights)
 def test_a_captured_call_counts_and_sees_promotions(weights):
     layer = made(weights, "cuda", interval=1)
     (x, shares, ids), _ = use(layer, [-1, -1])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = layer(x, ids, shares)
     ids.copy_(torch.tensor([3, 5]))
     graph.replay()

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import burnish
 from burnish.codegen import triton_api
 from burnish.codegen.build import build_launches
+from burnish.core.cuda_graphs import keeping_garbage
 from burnish.judge.tolerance import compare_one
 from burnish.ops.ahead import META, compile_ahead, rehearse
 from burnish.ops.dispatch import REFERENCE, objection
@@ -95,7 +96,7 @@ def test_an_op_replays_in_a_cuda_graph(name):
     op = OPS[name].op
     trial = Trial(op, op.arguments(first_case(name), CUDA))
     evaluate(op, OPS[name], trial.args, trial.grads)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = evaluate(op, OPS[name], trial.args, trial.grads)
     for _ in range(2):
         for each in results:

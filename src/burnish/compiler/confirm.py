@@ -1,5 +1,6 @@
 """The last word: the whole model, checked and timed against the baselines on the user's inputs."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -127,9 +128,11 @@ class Contest:
 
     def release_losers(self) -> None:
         kept = (self.winner or self.baseline).variant
-        for variant in {variant for side in self.baselines + self.challengers for variant in (side.variant, side.twin)}:
-            if variant is not kept:
-                variant.release()
+        losers = {each for side in self.baselines + self.challengers for each in (side.variant, side.twin)} - {kept}
+        for variant in losers:
+            variant.release()
+        if any(variant.cuda_graphs for variant in losers):
+            gc.collect()  # or their graphs might go while the user records one, which would break it
 
     def _compile(self, plan: Plan, permissions: Permissions, max_autotune: bool = False) -> list[Side]:
         sides: list[Side] = []

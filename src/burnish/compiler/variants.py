@@ -20,7 +20,7 @@ from burnish.compiler.replays import Replay, bytes_to_copy
 from burnish.compiler.stitch import cache_key, stitch
 from burnish.compiler.training_replays import TrainingReplay
 from burnish.core import dynamo_api, inductor_api, torch_api
-from burnish.core.cuda_graphs import keeping_garbage, on_trial
+from burnish.core.cuda_graphs import on_trial
 from burnish.core.errors import summarize
 from burnish.core.nouns import Plan
 from burnish.core.precision import Tf32
@@ -105,7 +105,7 @@ class Variant:
                     workload.reset()
                     self._runs, self._copied_bytes, compiled = 0, 0, len(self._graphs)
                     self._given = {id(leaf) for leaf in torch_api.tree_leaves(workload.call)}
-                    with _counting_replays() as replays, recording_calls() as calls, keeping_garbage():
+                    with _counting_replays() as replays, recording_calls() as calls:
                         self._launch_ms = min(self._launch_ms, host_ms(partial(workload.run, model)))
         except Exception as error:
             return f"it raised {summarize(error)}"
