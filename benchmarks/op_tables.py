@@ -206,10 +206,11 @@ def every_case() -> str:
             return ["", ""]
         return [times(one.speedup) if one.is_on_device else "", times(one.whole_call)]
 
+    on_h200 = {(row["name"], row["case"]) for row in where("ops", card="NVIDIA H200")}
     body = [
         [
             f"`{name}`",
-            case + " ‡" * bool(where("ops", name=name, case=case, card="NVIDIA H200")),
+            case + " ‡" * ((name, case) in on_h200),
             f"{1e3 * forward.ms:,.0f}{'' if forward.is_on_device else ' †'}",
             f"{forward.floor_fraction:.0%}",
             forward.peer,
