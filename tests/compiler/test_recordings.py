@@ -2,7 +2,9 @@
 
 import copy
 import gc
-from contextlib import contextmanager
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,9 @@ from burnish.compiler.recordings import StepReplay
 from burnish.compiler.replays import Replay
 from burnish.core import cuda_graphs
 from burnish.core.nouns import Plan
+from burnish.judge.workload import Workload
+
+RUNS = 500
 
 
 class Net(nn.Module):
@@ -130,17 +135,17 @@ def moving_weights(model, batches):
 
 
 LOOPS = {
-    plain_steps: 8,
-    accumulating: 8,
-    changing_losses: 8,
-    keeping_gradients: 2,
-    with_autograd_grad: 2,
-    two_forwards_first: 2,
-    dropping_a_forward: 7,
-    in_a_checkpoint: 0,
-    moving_weights: 6,
+    plain_steps: (8, None),
+    accumulating: (8, None),
+    changing_losses: (8, None),
+    keeping_gradients: (2, "gradients are still in use"),
+    with_autograd_grad: (2, "gradients are still in use"),
+    two_forwards_first: (2, "backward is still to come"),
+    dropping_a_forward: (7, None),
+    in_a_checkpoint: (0, "inside a checkpoint"),
+    moving_weights: (6, "weights have moved"),
 }
-"""With the replays that four batches get: one for a forward and one for a backward."""
+"""With the replays that four batches get, one for a forward and one for a backward, and why the others get none."""
 
 
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
@@ -148,8 +153,34 @@ def test_a_loop_gets_what_eager_gives(loop, device, replays):
     plain, batches = Net().to(device), torch.randn(4, 5, 8, device=device).unbind()
     fast = recorded(copy.deepcopy(plain), batches[0])
     assert len(replays) == 2
-    torch.testing.assert_close(loop(fast, batches), loop(plain, batches))
-    assert len(replays) - 2 == LOOPS[loop]
+    with cuda_graphs.on_trial() as obstacles:
+        found = loop(fast, batches)
+    torch.testing.assert_close(found, loop(plain, batches))
+    count, obstacle = LOOPS[loop]
+    assert len(replays) - 2 == count
+    assert obstacle in obstacles[0] if obstacle else not obstacles
+
+
+@pytest.mark.gpu
+def test_every_run_of_a_workload_replays_also_where_its_thread_shares_a_core_with_autograds():
+    model, x = Net().cuda(), torch.randn(5, 8, device="cuda")
+    fast, cores = recorded(model, x), os.sched_getaffinity(0)
+    threads = [int(each.name) for each in Path("/proc/self/task").iterdir()]
+    with Workload(model, (x,), {}, train=True) as workload, variants._counting_replays() as replays:
+        try:
+            confine(threads, {min(cores)})
+            for _ in range(RUNS):
+                workload.run(fast)
+                workload.reset()
+        finally:
+            confine(threads, cores)
+    assert len(replays) == 2 * RUNS
+
+
+def confine(threads, cores):
+    for thread in threads:
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
 
 
 def test_an_input_gets_its_gradient_and_may_be_broadcast(device, replays):
@@ -221,11 +252,11 @@ def test_an_op_that_waits_for_the_host_is_never_recorded_and_does_no_harm():
             return super().forward(x / peak(x))
 
     plain, x = Waiting().cuda(), torch.randn(5, 8, device="cuda")
-    with variants._counting_replays() as replays, cuda_graphs.on_trial() as failures:
+    with variants._counting_replays() as replays, cuda_graphs.on_trial() as obstacles:
         fast = recorded(copy.deepcopy(plain), x)
     batches = torch.randn(2, 5, 8, device="cuda").unbind()
     torch.testing.assert_close(accumulating(fast, batches), accumulating(plain, batches))
-    assert not replays and "synchronizing" in failures[0]
+    assert not replays and "synchronizing" in obstacles[0]
 
 
 def new_cache(device):

@@ -42,13 +42,17 @@ class TrainingReplay:
     def _claim(self, args: Sequence[Tensor]) -> "_Claim | None":
         device = args[0].device
         if torch_api.has_saved_tensor_hooks() or cuda_graphs.is_recording(device):
+            cuda_graphs.note_obstacle("it is called inside a checkpoint, other hooks on saved tensors, or a recording")
             return None
         stream = torch_api.stream_handle(device.index) if device.type == "cuda" else None
         key = stream, [each.data_ptr() for each in args if torch_api.has_fixed_address(each)]
         is_settled, self._last_key = key == self._last_key, key
         if self._recording and self._recording.key == key:
             return self._recording.claim(args)
-        if not (is_settled and self._is_warm and self._recordings_left):
+        if not (is_settled and self._is_warm):
+            cuda_graphs.note_obstacle("its weights have moved" if self._is_warm else "no backward has run through it")
+            return None
+        if not self._recordings_left:
             return None
         left, self._recordings_left, self._recording = self._recordings_left, 0, None
         with suppress(RuntimeError):  # such as an op that waits for the host, or too little memory
@@ -67,9 +71,7 @@ class _Recording:
     """Inputs are copied in and outputs out. The gradients are only lent, since they are as large as the weights."""
 
     def __init__(self, compiled: Compiled, args: Sequence[Tensor], key: object) -> None:
-        self.key, self.copies = key, Copies(args)
-        pairs = zip(self.copies.among(args), args, strict=True)
-        inputs = [own.detach().requires_grad_(given.requires_grad) for own, given in pairs]
+        self.key = key
         live: list[Tensor] = []
 
         def forward() -> list[Tensor]:
@@ -84,6 +86,9 @@ class _Recording:
             return [next(found) if each.requires_grad else None for each in inputs]
 
         with cuda_graphs.recording() as record:
+            self.copies = Copies(args)
+            pairs = zip(self.copies.among(args), args, strict=True)
+            inputs = [own.detach().requires_grad_(given.requires_grad) for own, given in pairs]
             self.outputs, self.replay_forward = record(forward)
             self.copies.check(args, self.outputs)
             self.tangents = [torch.empty_like(each) if each.requires_grad else None for each in live]
@@ -107,6 +112,7 @@ class _Recording:
     def claim(self, args: Sequence[Tensor]) -> _Claim | None:
         """None while an earlier call needs the memory. A `.grad` that lies in it is moved out."""
         if (earlier := self._claim()) and not earlier.is_done:
+            cuda_graphs.note_obstacle("an earlier call's backward is still to come")
             return None
         for place, storage in self._lent.items():
             if torch_api.users_of(storage) > self._own_users[place]:
@@ -114,6 +120,7 @@ class _Recording:
                 if grad is not None and grad.untyped_storage().data_ptr() == storage.data_ptr():
                     grad.data = grad.detach().clone()
                 if torch_api.users_of(storage) > self._own_users[place]:
+                    cuda_graphs.note_obstacle("an earlier call's gradients are still in use")
                     return None
         self._claim = weakref.ref(claim := _Claim(self))
         return claim

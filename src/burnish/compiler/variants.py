@@ -100,7 +100,7 @@ class Variant:
             self._lease = lease  # taken only while a graph runs, not while it compiles
             workload.run(model)
             self._lease = None
-            with lease.hold(), PeakMemory(workload.device) as peak, on_trial() as failures:
+            with lease.hold(), PeakMemory(workload.device) as peak, on_trial() as obstacles:
                 for _ in range(_WARM_UP_CALLS - 1):
                     workload.reset()
                     self._runs, self._copied_bytes, compiled = 0, 0, len(self._graphs)
@@ -117,7 +117,7 @@ class Variant:
         objections = {
             "Dynamo compiled nothing of the model": not self._runs,
             "it compiles again on every call": len(self._graphs) > compiled,
-            ": ".join(["no CUDA graph could be recorded", *failures[:1]]): self.cuda_graphs and not replays,
+            ": ".join(["no CUDA graph could be recorded", *obstacles[:1]]): self.cuda_graphs and not replays,
             "none of the plan's kernels ran": has_kernels and not self.cuda_graphs and not calls,
         }
         return next((objection for objection, holds in objections.items() if holds), None)

@@ -21,8 +21,8 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
 
     cuBLAS keeps a workspace for each stream. A replay needs one that lies in the graphs' memory, for their use alone.
     """
-    pool, failures = torch.cuda.graph_pool_handle(), getattr(_thread, "failures", None)
-    guard = nullcontext if failures is None else _refusing_to_wait
+    pool = torch.cuda.graph_pool_handle()
+    guard = nullcontext if getattr(_thread, "obstacles", None) is None else _refusing_to_wait
 
     def record(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
@@ -35,8 +35,7 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
         with torch.cuda.stream(torch.cuda.current_stream()):  # a recording that fails leaves its own stream current
             yield record
     except RuntimeError as error:
-        if failures is not None:
-            failures.append(summarize(error))
+        note_obstacle(summarize(error))
         raise
     finally:
         drop_cublas_workspaces()
@@ -52,13 +51,19 @@ def on_trial() -> Iterator[list[str]]:
     """For code that may wait for the device. That would break its recording, and with it the random generator.
 
     Inside, such an op raises first. The setting is the whole process's, so code that has passed goes without it.
-    The list grows with the cause of each recording that fails, since a caller goes on without its graph.
+    The list grows with the obstacles that are noted, since a call that meets one just goes on without its graph.
     """
-    _thread.failures = []
+    _thread.obstacles = []
     try:
-        yield _thread.failures
+        yield _thread.obstacles
     finally:
-        _thread.failures = None
+        _thread.obstacles = None
+
+
+def note_obstacle(obstacle: str) -> None:
+    """Tells a trial, if this thread has one, why a call is not replayed."""
+    if (obstacles := getattr(_thread, "obstacles", None)) is not None:
+        obstacles.append(obstacle)
 
 
 @contextmanager

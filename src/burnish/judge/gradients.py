@@ -21,6 +21,7 @@ class Backward:
 
     def __init__(self) -> None:
         self._cotangents: dict[tuple[object, ...], torch.Tensor] = {}
+        self._unsettled: torch.device | None = None
 
     def __call__(self, outputs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         ends = [each for each in outputs if each.requires_grad]
@@ -29,7 +30,19 @@ class Backward:
         ends = [each for each in ends if each.dim() == 0] or ends
         given = [self._for(index, end) for index, end in enumerate(ends)]
         found = torch.autograd.grad(ends, sources, given, materialize_grads=True)
+        self._unsettled = next((each.device for each in found if each.is_cuda), None)
         return [each if each.layout == torch.strided else each.to_dense() for each in found]
+
+    def settle(self) -> None:
+        """Wait until autograd has let go of the last gradients, whose memory a CUDA graph needs for its next replay.
+
+        Its thread for a GPU wakes the caller before it drops them. It works in turn, so an empty backward ends later.
+        """
+        device, self._unsettled = self._unsettled, None
+        if device is not None:
+            with torch.enable_grad():
+                nothing = torch.empty(0, device=device, requires_grad=True)
+                torch.autograd.grad(nothing.view(0), nothing, nothing.detach())
 
     def _for(self, index: int, end: torch.Tensor) -> torch.Tensor:
         key = (index, end.shape, end.dtype)

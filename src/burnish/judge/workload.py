@@ -85,6 +85,7 @@ class Workload:
         self.reset()
 
     def reset(self) -> None:
+        self._backward.settle()
         self._journal.undo()
         self._attributes.undo()
         self._random.undo()
