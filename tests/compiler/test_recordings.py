@@ -256,7 +256,7 @@ def test_an_op_that_waits_for_the_host_is_never_recorded_and_does_no_harm():
         fast = recorded(copy.deepcopy(plain), x)
     batches = torch.randn(2, 5, 8, device="cuda").unbind()
     torch.testing.assert_close(accumulating(fast, batches), accumulating(plain, batches))
-    assert not replays and "synchronizing" in obstacles[0]
+    assert not replays and "synchronizing" in obstacles[-1]
 
 
 def new_cache(device):
