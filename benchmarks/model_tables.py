@@ -108,8 +108,7 @@ def decoding() -> str:
 
 
 def step_speedups() -> list[float]:
-    """Of each model, from its slowest run."""
-    return [min(row["speedup"] for row in rows("training") if row["work"] == work) for work in _TRAINED]
+    return [row["speedup"] for row in rows("training") if row["work"] in _TRAINED]
 
 
 def training() -> str:
@@ -125,7 +124,7 @@ def training() -> str:
         for row in rows("training")
         if row["work"] == work
     ]
-    mean = ["Geomean, with each model's slowest run", "", "", f"**{geometric_mean(step_speedups()):.3f}x**", ""]
+    mean = ["Geomean", "", "", f"**{geometric_mean(step_speedups()):.3f}x**", ""]
     return table(["Model", "Baseline", "Result", "Speedup", "Peak memory"], [*body, mean])
 
 
