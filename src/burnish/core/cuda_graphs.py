@@ -69,8 +69,8 @@ def note_obstacle(obstacle: str) -> None:
 @contextmanager
 def keeping_garbage() -> Iterator[None]:
     """Python collects at any moment, and to destroy an old CUDA graph would break the recording of a new one."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread may have just turned it on again, and nobody would after this
+        gc.disable()
     try:
         yield
     finally:
