@@ -194,7 +194,7 @@ def test_every_candidate_repeats_bit_for_bit_also_in_a_cuda_graph(cell, batch, h
     for candidate in TEMPLATE.propose(region.nodes, Tf32.CUDNN, card_of("cuda")):
         first, graph = candidate.load()(*inputs), torch.cuda.CUDAGraph()
         torch.testing.assert_close(first, expected, atol=2e-4, rtol=1e-2)
-        with keeping_garbage(), torch.cuda.graph(graph):
+        with keeping_garbage, torch.cuda.graph(graph):
             replayed = candidate.load()(*inputs)
         for _ in range(20):
             graph.replay()

@@ -1,4 +1,6 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -24,14 +26,19 @@ def test_an_old_graph_among_the_garbage_does_not_break_a_recording():
     assert (result == 10**6 + 1).all() and gc.isenabled()
 
 
-def test_the_collector_stays_on_if_another_thread_stops_keeping_garbage_just_then(monkeypatch, request):
-    def off_until_now():
-        gc.enable()  # as the other thread does on its way out
-        return False
-
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_collector_is_off_until_the_last_thread_has_left_and_then_as_it_was(was_enabled, request):
     request.addfinalizer(gc.enable)
-    with monkeypatch.context() as patch:
-        patch.setattr(gc, "isenabled", off_until_now)
-        with cuda_graphs.keeping_garbage():
-            pass
+    (gc.enable if was_enabled else gc.disable)()
+    with ThreadPoolExecutor(1) as other_thread, ExitStack() as theirs:
+        with cuda_graphs.keeping_garbage:
+            other_thread.submit(theirs.enter_context, cuda_graphs.keeping_garbage).result()
+        assert not gc.isenabled()
+        other_thread.submit(theirs.close).result()
+    assert gc.isenabled() == was_enabled
+
+
+def test_the_collector_is_on_again_after_an_error():
+    with pytest.raises(ZeroDivisionError), cuda_graphs.keeping_garbage:
+        divmod(1, 0)
     assert gc.isenabled()

@@ -145,7 +145,7 @@ def test_a_slow_copy_blocks_nothing_and_waits_for_the_slots_last_reader(weights)
 def test_a_captured_call_counts_and_sees_promotions(weights):
     layer = made(weights, "cuda", interval=1)
     (x, shares, ids), _ = use(layer, [-1, -1])
-    with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with keeping_garbage, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = layer(x, ids, shares)
     ids.copy_(torch.tensor([3, 5]))
     graph.replay()

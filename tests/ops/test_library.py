@@ -96,7 +96,7 @@ def test_an_op_replays_in_a_cuda_graph(name):
     op = OPS[name].op
     trial = Trial(op, op.arguments(first_case(name), CUDA))
     evaluate(op, OPS[name], trial.args, trial.grads)
-    with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with keeping_garbage, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = evaluate(op, OPS[name], trial.args, trial.grads)
     for _ in range(2):
         for each in results:

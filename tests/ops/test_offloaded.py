@@ -70,7 +70,7 @@ def test_a_step_replays_in_a_cuda_graph_and_gives_nan_past_the_end():
     cache, k, v = setting("cuda", prompts=(LONGEST - 7, 2))
     given = next_token(cache, k, v)
     cache.step(*given)
-    with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with keeping_garbage, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = cache.step(*given)
     for _ in range(6):
         for held, new in zip(given, next_token(cache, k, v), strict=True):

@@ -37,7 +37,7 @@ class Replay:
         return bool(self._is_owned) and all(self._is_owned)
 
     def __call__(self, graph: Callable[..., Any], args: Sequence[Any]) -> Any:
-        with _turn, keeping_garbage():  # Inductor may record in any call
+        with _turn, keeping_garbage:  # Inductor may record in any call
             inductor_api.join_cuda_graph_trees()
             if self._device is not None:
                 if not hasattr(self._thread, "has_handles"):

@@ -15,6 +15,34 @@ from burnish.core.torch_api import drop_cublas_workspaces
 _thread = threading.local()
 
 
+class _KeepingGarbage:
+    """Python collects at any moment, and to destroy an old CUDA graph would break the recording of a new one.
+
+    The collector is the whole process's, so it stays off until the last thread has left.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside and self._was_enabled:
+                gc.enable()
+
+
+keeping_garbage = _KeepingGarbage()
+
+
 @contextmanager
 def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]]:
     """Gives a function that records a call, and returns its results and its replay.
@@ -26,7 +54,7 @@ def recording() -> Iterator[Callable[[Callable[[], Any]], tuple[Any, Callable[[]
 
     def record(call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
-        with keeping_garbage(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
+        with keeping_garbage, torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), guard():
             results = call()
         return results, lambda: graph.replay()
 
@@ -64,18 +92,6 @@ def note_obstacle(obstacle: str) -> None:
     """Tells a trial, if this thread has one, why a call is not replayed."""
     if (obstacles := getattr(_thread, "obstacles", None)) is not None:
         obstacles.append(obstacle)
-
-
-@contextmanager
-def keeping_garbage() -> Iterator[None]:
-    """Python collects at any moment, and to destroy an old CUDA graph would break the recording of a new one."""
-    if was_enabled := gc.isenabled():  # or another thread may have just turned it on again, and nobody would after this
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

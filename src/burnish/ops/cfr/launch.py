@@ -68,7 +68,7 @@ class Replayed(Launches):
             self._graph.replay()
             return
         super()._run()
-        with keeping_garbage(), torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        with keeping_garbage, torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
             super()._run()
         self._graph = graph
 
