@@ -1,6 +1,7 @@
 """The whole-model check of a loss, where eager's error in one call is luck."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from burnish.judge.model_checks import check_models
-from burnish.judge.tolerance import FEW, SAMPLES, compare
+from burnish.judge.tolerance import FEW, SAMPLES, Nearby, compare
 from burnish.judge.workload import Workload
 
 USUAL_ERROR = 1.3e-4  # of `Loss` in bf16: the root mean square over 200 seeds
@@ -42,6 +43,18 @@ class Gained(nn.Module):
 
     def rounded_otherwise(self, x, labels):
         return F.cross_entropy(on_another_grid(self.layer, x) * self.gain, labels)
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask, labels, scale=32**-0.5):
+        q, k, v = super().forward(x).chunk(3, -1)
+        weights = (q @ k.mT * scale + (1 - mask[:, None]) * -10000).softmax(-1)
+        return F.cross_entropy((weights @ v)[:, 0].float(), labels)
+
+
+class Fitted(nn.Linear):
+    def forward(self, x, targets):
+        return F.mse_loss(super().forward(x).float(), targets.float())
 
 
 def arguments():
@@ -86,19 +99,46 @@ def test_a_yardstick_with_frozen_weights_is_not_taken_for_inexact():
     assert fault_of(model, args, lambda *args: model.exact(*args) + 6 * USUAL_ERROR, eager=frozen, frozen=True)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mask_of_floats_does_not_excuse_a_wrong_scale(seed):
+    torch.manual_seed(seed)
+    model, mask = Masked(32, 96).bfloat16(), (torch.arange(64) < 48).expand(8, 64).bfloat16()
+    args = torch.randn(8, 64, 32).bfloat16(), mask, torch.randint(32, (8,))
+    assert "relative error" in fault_of(model, args, partial(model, scale=1.25 * 32**-0.5))
+
+
+@pytest.mark.parametrize(("dtype", "residual", "error"), [(torch.float16, 1e-2, 0.01), (torch.float32, 1e-3, 1e-4)])
+def test_a_loss_near_zero_is_not_held_to_the_errors_of_larger_ones(dtype, residual, error):
+    torch.manual_seed(0)
+    model, x = Fitted(32, 8).to(dtype).requires_grad_(False), torch.randn(64, 32).to(dtype)
+    fit = F.linear(x, model.weight, model.bias)
+    args = x, fit + residual * fit.std() * torch.randn_like(fit)
+    shift = error * model(*args)
+    assert "relative error" in fault_of(model, args, lambda *args: model(*args) + shift)
+
+
+def others(distance, size=1.0):
+    return [Nearby(distance, size)] * (SAMPLES - 1)
+
+
 @pytest.mark.parametrize(
     ("count", "eager_error", "nearby", "error", "passes"),
     [
-        (1, 0, 1e-4, 3.8e-4, True),
-        (1, 0, 1e-4, 4.0e-4, False),
-        (1, 3e-4, 1e-4, 6e-4, False),  # eager's bad luck excuses nothing
-        (1, 1e-5, 0.5, 1e-4, False),
-        (1, 1e-5, math.nan, 1e-4, False),
-        (FEW, 1e-5, 1e-4, 1e-4, False),
+        (1, 0, others(1e-4), 3.8e-4, True),
+        (1, 0, others(1e-4), 4.0e-4, False),
+        (1, 3e-4, others(1e-4), 6e-4, False),  # eager's bad luck excuses nothing
+        (1, 5e-3, others(1e-5), 5e-3, True),  # but its own result, with a flipped route
+        (1, 1e-4, [*others(1e-4)[1:], Nearby(5e-3, 1)], 5.5e-4, True),
+        (1, 1e-4, [*others(1e-4)[1:], Nearby(5e-3, 1)], 5.7e-4, False),
+        (1, 1e-5, others(1e-4, size=1.9), 1e-4, True),
+        (1, 1e-5, others(1e-4, size=2.1), 1e-4, False),
+        (1, 1e-5, others(0.5), 1e-4, False),
+        (1, 1e-5, others(math.nan), 1e-4, False),
+        (FEW, 1e-5, others(1e-4), 1e-4, False),
     ],
 )
 def test_the_limit_is_four_times_eagers_usual_error(count, eager_error, nearby, error, passes):
     exact = torch.ones(count, dtype=torch.float64)
     result, eager = (exact + error).float(), (exact + eager_error).float()
-    found = compare([result], [eager], [exact], strict=False, nearby=lambda _: [nearby] * (SAMPLES - 1))
+    found = compare([result], [eager], [exact], strict=False, nearby=lambda _: nearby)
     assert (found.fault is None) == passes

@@ -105,3 +105,11 @@ def varied(example: torch.Tensor, generator: torch.Generator, least: float = 0.2
     factors = torch.empty_like(example).uniform_(least, 1, generator=generator)
     huge = torch.finfo(example.dtype).max / 2
     return factors.masked_fill_(example >= huge, 1).masked_fill_(example <= -huge, 1).mul_(example)
+
+
+def nudged(example: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Moved by some ulps of bf16, so that roundings fall anew and sizes stay.
+
+    Whole numbers stay too. With `(1 - mask) * -10000`, a 1 that moved would drown the scores that it is added to.
+    """
+    return varied(example, generator, least=15 / 16).where(example.frac() != 0, example)

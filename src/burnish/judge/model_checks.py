@@ -15,10 +15,10 @@ from burnish.core.task import Model
 from burnish.core.torch_api import Interceptor, has_fixed_address, multiplies, tree_leaves, tree_map
 from burnish.judge.float64 import Float64, RecordDraws, widen
 from burnish.judge.gradients import least_sizes
-from burnish.judge.inputs import perturbed, varied
+from burnish.judge.inputs import nudged, perturbed, varied
 from burnish.judge.memory import free_bytes
 from burnish.judge.state import Journal, swapped
-from burnish.judge.tolerance import FEW, SAMPLES, Comparison, Known, compare
+from burnish.judge.tolerance import FEW, SAMPLES, Comparison, Known, Nearby, compare
 from burnish.judge.workload import Call, Workload, intercepted, tensors_in
 
 _MOST_COPIED_BYTES = 3 << 29  # of weights at a time, so that a large model needs little memory beyond its own
@@ -27,7 +27,6 @@ _TRAINING_COPIES = 4  # of those, for the weights, their gradients and the activ
 # Most ops take a weight in its own dtype and widen it for a moment. Convolutions compare dtypes first.
 _SPARED_RANKS = ((2, 3), (2,), ())
 _MOST_NUDGED_BYTES = 64 << 20  # the smallest weights, those of norms above all, change every rounding after them
-_NUDGE = 15 / 16  # some ulps of bf16, so that roundings fall anew and sizes stay
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,15 @@ def check_models(
     vary = partial(varied, generator=generator)
     weights = [each for each in workload.state if isinstance(each, Parameter) and _can_vary(each, workload)]
     weights = [] if frozen else weights
-    nudged = next(_groups(sorted(weights, key=torch.numel), _MOST_NUDGED_BYTES), [])
-    given = _Trial(workload, workload.call, eager, nudged).check(models)
+    smallest = next(_groups(sorted(weights, key=torch.numel), _MOST_NUDGED_BYTES), [])
+    given = _Trial(workload, workload.call, eager, smallest).check(models)
     comparisons = dict(given.comparisons)
     for changed in [[], *_groups(weights, _MOST_COPIED_BYTES)]:
         name = "other weights" if changed else "other inputs"
         call = workload.call if changed else _other_inputs(workload, workload.call, vary)
         # The model may refuse such values, which says nothing about those who stand for it.
         with suppress(BurnishError), swapped(changed, (perturbed(each, generator) for each in changed)):
-            for key, found in _Trial(workload, call, eager, nudged).check(models).comparisons.items():
+            for key, found in _Trial(workload, call, eager, smallest).check(models).comparisons.items():
                 if found.fault and not comparisons[key].fault:
                     comparisons[key] = replace(found, fault=f"with {name}, {found.fault}")
     return Checked(comparisons, given.caveat)
@@ -67,14 +66,14 @@ def check_as_given(workload: Workload, models: Mapping[str, Model], eager: Model
 
 
 class _Trial:
-    """One call, with eager's results and float64's. Calls near it have its inputs and the `nudged` weights moved."""
+    """One call, with eager's results and float64's. Calls near it have its inputs and the `movable` weights nudged."""
 
     def __init__(
-        self, workload: Workload, call: Call, yardstick: Model | None, nudged: Sequence[torch.Tensor] = ()
+        self, workload: Workload, call: Call, yardstick: Model | None, movable: Sequence[torch.Tensor] = ()
     ) -> None:
         self._workload, self._call, self._journal = workload, call, Journal()
-        self._yardstick, self._nudged = yardstick, nudged
-        self._nearby: dict[bool, list[dict[int, float]]] = {}
+        self._yardstick, self._movable = yardstick, movable
+        self._nearby: dict[bool, list[dict[int, Nearby]]] = {}
         self._watched = self._tensors_of(call)
         self._written: set[int] = set()
         self._gradient_count = len(workload.sources(call)) if workload.train else 0
@@ -158,25 +157,25 @@ class _Trial:
         self,
         results: Sequence[torch.Tensor],
         sizes: Sequence[float],
-        nearby: Callable[[int], Sequence[float]] | None = None,
+        nearby: Callable[[int], Sequence[Nearby]] | None = None,
     ) -> Comparison:
         return compare(results, self._eager, self._exact, False, self._arithmetic, sizes, self._known, nearby)
 
-    def _errors_nearby(self, index: int) -> list[float]:
+    def _errors_nearby(self, index: int) -> list[Nearby]:
         is_gradient = index >= len(self._eager) - self._gradient_count
         if is_gradient not in self._nearby:
             workload = self._workload if is_gradient else self._workload.without_backward()
             self._nearby[is_gradient] = [self._errors_when_nudged(workload, seed) for seed in range(1, SAMPLES)]
         return [errors[index] for errors in self._nearby[is_gradient] if index in errors]
 
-    def _errors_when_nudged(self, workload: Workload, seed: int) -> dict[int, float]:
-        """‖eager - exact‖ of each result that has few values. There are none if that call proves nothing."""
-        nudge = partial(varied, generator=torch.Generator(workload.device).manual_seed(seed), least=_NUDGE)
-        with suppress(BurnishError, torch.OutOfMemoryError), swapped(self._nudged, map(nudge, self._nudged)):
+    def _errors_when_nudged(self, workload: Workload, seed: int) -> dict[int, Nearby]:
+        """Of each result that has few values. There are none if that call proves nothing."""
+        nudge = partial(nudged, generator=torch.Generator(workload.device).manual_seed(seed))
+        with suppress(BurnishError, torch.OutOfMemoryError), swapped(self._movable, map(nudge, self._movable)):
             near = _Trial(workload, _other_inputs(workload, self._call, nudge), self._yardstick)
             results = zip(self._eager, near._eager, near._exact or (), strict=False)
             return {
-                index: float(torch.linalg.vector_norm(eager.to(torch.cdouble) - exact.to(torch.cdouble)))
+                index: Nearby.of(eager, exact)
                 for index, (own, eager, exact) in enumerate(results)
                 if own.numel() < FEW and own.shape == eager.shape == exact.shape
             }

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +25,20 @@ SAMPLES = 16
 
 Known = dict[tuple[int, int, float], Errors]
 """Eager's errors, kept by a caller who judges several results. It must keep the references alive and unchanged."""
+
+
+class Nearby(NamedTuple):
+    """One output of a call near the one that is judged."""
+
+    distance: float
+    """‖eager - exact‖"""
+    size: float
+    """‖exact‖"""
+
+    @classmethod
+    def of(cls, eager: torch.Tensor, exact: torch.Tensor) -> "Nearby":
+        exact = exact.to(torch.cdouble)
+        return cls(float((eager.to(torch.cdouble) - exact).norm()), float(exact.norm()))
 
 
 def floor(dtype: torch.dtype) -> float:
@@ -57,14 +73,14 @@ def compare(
     arithmetic: torch.dtype | None = None,
     least_sizes: Sequence[float] = (),
     known: Known | None = None,
-    nearby: Callable[[int], Sequence[float]] | None = None,
+    nearby: Callable[[int], Sequence[Nearby]] | None = None,
 ) -> Comparison:
     """Judge `results`. Strictly, every element counts; otherwise a few rows may differ.
 
     With no `exact` run, only gross faults are found: a distance from eager beyond the trust limit. That is the limit
     of `arithmetic`, the narrowest type that eager computed in, if the outputs are wider.
 
-    `nearby` takes an output's index, and gives ‖eager - exact‖ for it on up to `SAMPLES - 1` calls near this one.
+    `nearby` takes an output's index, and gives that output of up to `SAMPLES - 1` calls near this one.
     """
     if len(results) != len(eager):
         return Comparison(f"{len(results)} outputs, where the reference has {len(eager)}")
@@ -88,7 +104,7 @@ def compare_one(
     least_size: float = 0.0,
     arithmetic: torch.dtype | None = None,
     known: Known | None = None,
-    nearby: Callable[[], Sequence[float]] | None = None,
+    nearby: Callable[[], Sequence[Nearby]] | None = None,
 ) -> Comparison:
     """Errors are taken relative to the exact values, or to `least_size` where those are smaller."""
 
@@ -119,13 +135,23 @@ def compare_one(
     usual = theirs.norm(spared)
     passes_anyway = error <= max(MULTIPLE * usual / math.sqrt(SAMPLES), least(eager.dtype))
     if nearby and eager.numel() < FEW and not passes_anyway:
-        others = (distance / theirs.sizes.norm for distance in nearby())
-        usual = rms(torch.tensor([usual, *(each for each in others if each <= trusted(eager.dtype))]))
+        usual = _usual_error(usual, theirs.sizes.norm, nearby(), trusted(eager.dtype))
     measures = [("relative error", ours.norm(spared), max(MULTIPLE * usual, least(eager.dtype)))]
     if strict:
         measures.append(("worst error", ours.worst(), max(MULTIPLE * theirs.worst(), 2 * least(eager.dtype))))
     faults = (f"has {name} {got:.1e} (allowed {limit:.1e})" for name, got, limit in measures if not got <= limit)
     return Comparison(next(faults, None), error, eager_error)
+
+
+def _usual_error(own: float, size: float, nearby: Sequence[Nearby], trusted: float) -> float:
+    """The root mean square of eager's relative error, over this call and those that are like it.
+
+    Where a loss is near zero, any move makes it grow, and its error with it. And one flipped route would outweigh all
+    the roundings, so an error counts as four times the median at most. Roundings pass that once in 140 calls.
+    """
+    others = [each.distance / size for each in nearby if each.size <= 2 * size and each.distance <= trusted * size]
+    most = 4 * median([own, *others])
+    return rms(torch.tensor([own, *(min(each, most) for each in others)]))
 
 
 def _compare_discrete(result: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor, strict: bool) -> Comparison:
